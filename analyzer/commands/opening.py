@@ -1,0 +1,11 @@
+"""Opens the traces named on the command line, with progress on a terminal."""
+
+from collections.abc import Sequence
+
+from analyzer.run import Run
+from recorder.tracefile.progress import progress_bar
+
+
+def open_run(paths: Sequence[str]) -> Run:
+    with progress_bar("reading the journal") as progress:
+        return Run(paths, progress)

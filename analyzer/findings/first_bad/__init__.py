@@ -1,0 +1,1 @@
+"""Finds the op that made the harmful inf or nan: `first_bad(run, above=None) -> FirstBad`."""
