@@ -1,0 +1,174 @@
+"""Writes the unsealed trace: a small HDF5 file that says what it is, then an append-only run of frames."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import struct
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import zstandard
+
+from recorder.tracefile import files
+from recorder.tracefile.errors import TraceError
+from recorder.tracefile.frames import SECTION_SIZES, FrameKind, pack_frame
+from recorder.tracefile.schema import NO_ROW, STEP_TABLES, StepFlag
+from recorder.tracefile.tables import preamble
+
+_LEVEL: Final = -1  # negative levels skip entropy coding, which sealing does later
+_CHECK_SECONDS: Final = 1.0
+_SYNC_SECONDS: Final = 30.0  # a killed process needs no fsync, but a lost machine does
+_HEADER_COPIES: Final = 2  # nothing can be read without the header
+_NOTE: Final = struct.Struct("<IiIQ")
+_COMMITTED: Final = int(StepFlag.COMMITTED)
+
+
+class JournalWriter:
+    """Only the constructor raises. Later trouble with the disk warns once, sets `failed` and ends the writing.
+
+    Do not seal after a failure: the path may no longer be this journal.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], header: dict[str, Any], *, overwrite: bool = False) -> None:
+        self.path = files.absolute(path)
+        self.failed: OSError | None = None
+        try:
+            header_text = json.dumps(header).encode()
+        except (TypeError, ValueError) as error:
+            raise TraceError(f"the trace's header is not JSON: {files.reason(error)}") from error
+        self._pid = os.getpid()
+        self._journal = int.from_bytes(os.urandom(8), "little")
+        self._lock = threading.RLock()
+        self._compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self._checked = self._synced = time.monotonic()
+        self._torn = False
+
+        opening = preamble()
+        for sequence in range(_HEADER_COPIES):
+            payload = self._compress(FrameKind.HEADER, [header_text])
+            opening += pack_frame(FrameKind.HEADER, 0, self._journal, len(opening), sequence, 0, 0, *payload)
+        self._file = files.create_trace(self.path, opening, overwrite=overwrite)
+        # Size, frames, step and its parts change in one assignment, which Ctrl-C cannot split.
+        self._position = (len(opening), _HEADER_COPIES, 0, 0)
+
+    @property
+    def size(self) -> int:
+        return self._position[0]
+
+    def write_strings(self, entries: Sequence[tuple[int, str]]) -> None:
+        if entries:
+            texts = [text.encode("utf-8", "surrogatepass") for _, text in entries]
+            rows = [struct.pack("<II", entry[0], len(text)) for entry, text in zip(entries, texts, strict=True)]
+            self._append(FrameKind.STRINGS, [b"".join(rows), b"".join(texts)])
+
+    def write_rows(self, step: int, tables: Mapping[str, bytes | bytearray]) -> None:
+        """Add a part to a step: packed rows of any of STEP_TABLES. A crash keeps a part whole or not at all."""
+        self._append(FrameKind.ROWS, [tables.get(name, b"") for name in STEP_TABLES], step)
+
+    def commit(self, step: int, flags: int) -> None:
+        self._append(FrameKind.COMMIT, (), step, int(flags) | _COMMITTED)
+
+    def write_note(self, kind: int, text: bytes, data: bytes = b"") -> None:
+        self._append(FrameKind.NOTE, [_NOTE.pack(kind, NO_ROW, len(text), len(data)), text, data])
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._append(FrameKind.CLOSE, ())
+            if self._file.closed:
+                return
+            try:
+                self._check_not_removed()
+                self._check_not_moved()
+                self._file.close()
+            except OSError as error:
+                self._fail(error)
+
+    def _compress(self, kind: int, sections: Sequence[bytes | bytearray]) -> tuple[bytes, int]:
+        raw = b"".join((SECTION_SIZES[kind].pack(*map(len, sections)), *sections))
+        return self._compressor.compress(raw), len(raw)
+
+    def _append(
+        self, kind: int, sections: Sequence[bytes | bytearray], step: int | None = None, flags: int = 0
+    ) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._file.closed:
+                return
+            try:
+                self._write_frame(kind, sections, step, flags)
+                if (now := time.monotonic()) - self._checked > _CHECK_SECONDS:
+                    self._look_after_file(now)
+            except OSError as error:
+                self._fail(error)
+            except (MemoryError, zstandard.ZstdError):
+                self._fail(OSError(errno.ENOMEM, "Out of memory"))
+
+    def _write_frame(self, kind: int, sections: Sequence[bytes | bytearray], step: int | None, flags: int) -> None:
+        size, sequence, last_step, parts = self._position
+        if step is None:
+            step = last_step
+        elif step != last_step:
+            parts = 0
+        stored, raw_size = self._compress(kind, sections) if sections else (b"", 0)
+        frame = pack_frame(kind, flags, self._journal, size, sequence, step, parts, stored, raw_size)
+        if self._torn:  # an exception from a signal handler interrupted the last write
+            self._file.truncate(self._file.seek(size))
+        self._torn = True
+        files.write_all(self._file, frame)
+        parts = 0 if kind == FrameKind.COMMIT else parts + (kind == FrameKind.ROWS)
+        self._position = (size + len(frame), sequence + 1, step, parts)
+        self._torn = False
+
+    def _look_after_file(self, now: float) -> None:
+        self._checked = now
+        self._check_not_removed()
+        if now - self._synced > _SYNC_SECONDS:
+            files.sync(self._file)
+            self._synced = time.monotonic()
+
+    def _check_not_removed(self) -> None:
+        # Writes to a removed file succeed, and vanish when it is closed. Some file systems never count links.
+        if os.fstat(self._file.fileno()).st_nlink == 0 and not self._is_at_path():
+            raise FileNotFoundError(errno.ENOENT, f"The file or its folder was removed{self._rescue()}")
+
+    def _check_not_moved(self) -> None:
+        if not self._is_at_path():
+            raise FileNotFoundError(errno.ENOENT, "The file or its folder was moved, so the trace stays unsealed")
+
+    def _is_at_path(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _rescue(self) -> str:
+        """Copy the removed file, which is still open, to the temporary folder, and say where it is."""
+        with (
+            contextlib.suppress(OSError),
+            tempfile.NamedTemporaryFile(prefix="nananalyze-", suffix=".h5", delete=False) as copy,
+        ):
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, copy)
+            return f" (a copy is at {files.shown(copy.name)})"
+        return ""
+
+    def _fail(self, error: OSError) -> None:
+        self.failed = error
+        with contextlib.suppress(OSError):
+            self._file.close()
+        message = f"nananalyze stopped writing {files.shown(self.path)}: {files.reason(error)}; the run goes on"
+        try:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        except RuntimeWarning:  # warnings are errors here, and an error would end the run
+            with contextlib.suppress(OSError, ValueError):
+                print(message, file=sys.stderr)
