@@ -1,0 +1,131 @@
+"""How much of its dtype's range each module uses."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.timeline.answer import Extreme
+from analyzer.model import own_frame
+from analyzer.step import Step
+from analyzer.trace import Trace
+from analyzer.words import place
+from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, Phase
+
+_FLOAT16 = FLOAT_LIMITS["float16"]
+_SMALLEST_MASK = 1e4  # the smallest constant in common use as a stand-in for inf
+_MASK_TOLERANCE = 0.01  # a mask is added to scores, which shift it a little
+
+
+@dataclass(frozen=True)
+class _Record:
+    score: float
+    magnitude: float
+    step: int
+    op: int
+    value: int
+
+
+class _Outputs:
+    """The floating-point tensors that a step's forward and backward ops wrote, as columns."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        layouts, of_value = np.unique(step.column("values", "layout"), return_inverse=True)
+        found = (FLOAT_LIMITS.get(step.trace.texts.layout(layout).dtype) for layout in layouts.tolist())
+        limits = np.array([limit.max if limit else 0.0 for limit in found])[of_value]
+        lowest, highest = (step.summary_column(name, np.nan) for name in ("min", "max"))
+        counted = (step.column("ops", "phase") != Phase.OPTIMIZER) & (
+            step.column("ops", "flags") & int(OpFlag.SCALES_LOSS) == 0
+        )
+        values = step.column("operands", "value")
+        written = step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.WRITTEN) != 0)
+        rows = written & counted[step.operand_ops] & (limits[values] > 0) & ~np.isnan(lowest[values])
+        self.ops, self.values = step.operand_ops[rows], values[rows]
+        self.limits = limits[self.values]
+        self.forward = step.column("ops", "phase")[self.ops] == Phase.FORWARD
+        self.rms = step.summary_column("rms")[self.values]
+        self.peaks = np.maximum(self._unmasked(lowest[self.values]), self._unmasked(highest[self.values]))
+        modules = step.op_modules[self.ops].astype(np.int64)
+        self.owners = np.where(modules == NO_TEXT, -step.op_stacks[self.ops].astype(np.int64), modules)
+
+    def _unmasked(self, ends: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The magnitudes, with 0 for a mask: a large constant written in the code, or the dtype's very limit."""
+        magnitudes = np.abs(ends)
+        literals = np.unique(np.abs(self.step.column("scalars", "number")))
+        literals = literals[(literals >= _SMALLEST_MASK) & np.isfinite(literals)]
+        slack = np.where(ends < 0, _MASK_TOLERANCE, 0.0)
+        next_literal = np.append(literals, np.inf)[literals.searchsorted(magnitudes * (1 - slack))]
+        is_mask = (next_literal * (1 - slack) <= magnitudes) | (ends == -self.limits)
+        return np.where(is_mask & self.forward, 0.0, magnitudes)
+
+    def best(self, scores: NDArray[Any], among: NDArray[np.bool_]) -> list[int]:
+        """For each owner, the first row with its highest score; in the order of the rows."""
+        rows = np.flatnonzero(among)
+        rows = rows[np.argsort(-scores[rows], kind="stable")]
+        return sorted(rows[np.unique(self.owners[rows], return_index=True)[1]].tolist())
+
+
+class Ranges:
+    """Keeps each module's extremes over the steps that it is given."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._closest: dict[str, _Record] = {}
+        self._too_large: dict[str, _Record] = {}
+        self._too_small: dict[str, _Record] = {}
+
+    def add(self, step: Step) -> dict[str, float]:
+        """Returns each module's largest activation, in the order they were made."""
+        made = _Outputs(step)
+        wide, sized = made.limits > _FLOAT16.max, made.peaks > 0
+        self._keep(self._closest, made, made.peaks / made.limits, made.peaks, sized)
+        self._keep(self._too_large, made, made.peaks, made.peaks, wide & (made.peaks > _FLOAT16.max))
+        self._keep(self._too_small, made, -made.rms, made.rms, wide & sized & (made.rms < _FLOAT16.smallest))
+        peaks: dict[str, float] = {}
+        for row in made.best(made.peaks, made.forward & sized):
+            owner = self._name(int(made.owners[row]))
+            peaks[owner] = max(peaks.get(owner, 0.0), float(made.peaks[row]))
+        return peaks
+
+    def _keep(
+        self,
+        records: dict[str, _Record],
+        made: _Outputs,
+        scores: NDArray[np.float64],
+        magnitudes: NDArray[np.float64],
+        among: NDArray[np.bool_],
+    ) -> None:
+        for row in made.best(scores, among):
+            owner = self._name(int(made.owners[row]))
+            if owner not in records or scores[row] > records[owner].score:
+                where = made.step.number, int(made.ops[row]), int(made.values[row])
+                records[owner] = _Record(float(scores[row]), float(magnitudes[row]), *where)
+
+    def _name(self, owner: int) -> str:
+        texts = self._trace.texts
+        return (texts.name(owner) or "?") if owner > 0 else place(own_frame(texts.stack(-owner)))
+
+    def headroom(self) -> tuple[Extreme, ...]:
+        return _descending(self._extremes(self._closest))
+
+    def float16_overflow(self) -> tuple[Extreme, ...]:
+        return _descending(self._extremes(self._too_large))
+
+    def float16_underflow(self) -> tuple[Extreme, ...]:
+        return _descending(self._extremes(self._too_small))
+
+    def _extremes(self, records: dict[str, _Record]) -> Iterator[tuple[float, Extreme]]:
+        for owner, record in sorted(records.items(), key=lambda item: item[1].step):  # each step is read once
+            step = self._trace.step(record.step)
+            op, dtype = step.op(record.op), step.value(record.value).dtype
+            share = record.magnitude / FLOAT_LIMITS[dtype].max
+            name = op.node or op.operator.short_name
+            yield record.score, Extreme(owner, op.phase, dtype, record.magnitude, op.id, name, op.location, share)
+
+
+def _descending(scored: Iterable[tuple[float, Extreme]]) -> tuple[Extreme, ...]:
+    return tuple(extreme for _, extreme in sorted(scored, key=lambda pair: -pair[0]))
