@@ -1,6 +1,9 @@
 """Tensor to summary. docs/summaries.md defines the numbers; this module chooses who computes them."""
 
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 
@@ -20,30 +23,77 @@ __all__ = [
     "read_back",
 ]
 
-NATIVE = False
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_WANTED = os.environ.get("NANANALYZE_NATIVE") != "0"
+
+try:
+    import recorder.stats._kernel as _kernel
+except ImportError as error:
+    _import_error: str | None = str(error)
+else:
+    _import_error = None
+
+NATIVE = _WANTED and _import_error is None
+
+
+def _refuse_dense(address: int, plan: object, /) -> Measurement:
+    raise TypeError("measure_dense needs the C kernel; use measure where plan_for returns None")
+
+
+measure_dense: Callable[[int, object], Measurement] = _kernel.measure_dense if NATIVE else _refuse_dense
 
 
 def announce_backend() -> None:
-    """Call when a recording starts."""
+    """Call when a recording starts, to take over torch's thread count or say that the C kernel is missing."""
+    if NATIVE:
+        _kernel.set_threads(torch.get_num_threads())
+    elif _WANTED:
+        _warn_of_missing_kernel()
+
+
+@cache
+def _warn_of_missing_kernel() -> None:
+    warnings.warn(
+        f"nananalyze's C kernel is missing ({_import_error}), so recording CPU tensors is many times slower. "
+        "Reinstall with a C compiler and Python's headers, or set NANANALYZE_NATIVE=0 to silence this.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def plan_for(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> object | None:
-    return None
-
-
-def measure_dense(address: int, plan: object) -> Measurement:
-    raise TypeError("no plan exists without the native kernel")
+    """What `measure_dense` needs to know of a layout, or None if `measure` has to serve it."""
+    if not NATIVE:
+        return None
+    name = "uint8" if dtype == torch.bool else str(dtype).removeprefix("torch.")
+    return _kernel.plan_for(name, tuple(shape), tuple(strides))
 
 
 def measure(tensor: torch.Tensor) -> Measurement | None:
+    """Summarise a tensor of any kind, waiting for its device. None is "not measured".
+
+    The caller has disabled torch dispatch.
+    """
     try:
         with torch._C.DisableTorchFunction():
-            buffer = new_buffer(1, tensor.device)
-            if tensor.layout in _SPARSE:
-                twin.write_scattered(*elements.stored_elements(tensor), tensor.numel(), buffer[0])
-            elif not measure_into(tensor, buffer[0]):
-                return None
-            return read_back(buffer, 1)[0]
-    except Exception:
+            return _measure_sparse(tensor) if tensor.layout in _SPARSE else _measure_strided(tensor)
+    except Exception:  # an exotic dtype or subclass, or no memory left for the temporaries
         return None
+
+
+def _measure_strided(tensor: torch.Tensor) -> Measurement | None:
+    dense = elements.plain(tensor)
+    if dense is None:
+        return None
+    if dense.is_mps:  # it has no float64
+        dense = dense.cpu()
+    if dense.is_cpu and (plan := plan_for(dense.dtype, dense.shape, dense.stride())) is not None:
+        return measure_dense(dense.data_ptr(), plan)
+    buffer = new_buffer(1, dense.device)
+    return read_back(buffer, 1)[0] if measure_into(dense, buffer[0]) else None
+
+
+def _measure_sparse(tensor: torch.Tensor) -> Measurement:
+    buffer = new_buffer(1, tensor.device)
+    twin.write_scattered(*elements.stored_elements(tensor), tensor.numel(), buffer[0])
+    return read_back(buffer, 1)[0]

@@ -1,6 +1,6 @@
 """The fixed weights behind fingerprints and projections. They are part of the trace format: see docs/summaries.md.
 
-csrc/patterns.c makes the same numbers for the C kernel.
+csrc/internal.h and csrc/kernel.c make the same numbers for the C kernel.
 """
 
 from functools import cache

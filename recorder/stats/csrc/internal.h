@@ -1,0 +1,76 @@
+/* Shared by the kernel's own files.
+ *
+ * Elements go by row-major position into blocks, and blocks into chunks. Every sum is added up in that order whatever
+ * the layout and the threads, which is why neither changes a bit of the result.
+ */
+#ifndef NANANALYZE_INTERNAL_H
+#define NANANALYZE_INTERNAL_H
+
+#include <math.h>
+#include <string.h>
+
+#include "kernel.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "summaries are packed little-endian"
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+
+enum { BLOCK = 1024, CHUNK = 16 * BLOCK, CACHE_LINE = 64 };
+
+/* patterns.py says what these are. */
+enum { PAIR_DISTANCE = 8, GROUP = 2 * PAIR_DISTANCE, WINDOWS = 32 };
+enum { SIGN_COUNT = BLOCK / 2 + WINDOWS * STATS_PROJECTIONS * PAIR_DISTANCE };
+
+typedef struct {
+    _Alignas(CACHE_LINE) uint32_t keys[BLOCK];
+    uint32_t next_keys[BLOCK]; /* keys[i + 1], so that they too can be loaded aligned */
+    float signs[SIGN_COUNT];
+} pattern_tables;
+
+extern pattern_tables stats_patterns;
+
+INLINE uint64_t fold(uint64_t word) { return word ^ word >> 32; }
+
+INLINE uint64_t mix(uint64_t number) { return fold(fold((number + 1) * 0x9E3779B97F4A7C15u) * 0xD6E8FEB86659FD93u); }
+
+INLINE const float *window_of(uint64_t hash, int projection) {
+    int window = (int)(hash >> (32 + 8 * projection)) & (WINDOWS - 1);
+    return stats_patterns.signs + (window * STATS_PROJECTIONS + projection) * PAIR_DISTANCE;
+}
+
+INLINE float flip_of(uint64_t hash, int projection) { return 1 - 2 * (int)(hash >> (39 + 8 * projection) & 1); }
+
+INLINE int itemsize_of(stats_dtype dtype) {
+    switch (dtype) {
+    case STATS_UINT8: case STATS_INT8: return 1;
+    case STATS_FLOAT16: case STATS_BFLOAT16: case STATS_UINT16: case STATS_INT16: return 2;
+    case STATS_FLOAT32: case STATS_UINT32: case STATS_INT32: return 4;
+    default: return 8;
+    }
+}
+
+/* The sums are of the finite elements times 2**-exponent, which is 0 unless their squares would leave a double. */
+typedef struct {
+    int64_t nan, pos_inf, neg_inf, zero;
+    uint64_t fingerprint;
+    double min, max, sum, squares, projections[STATS_PROJECTIONS];
+    int exponent;
+} totals;
+
+INLINE totals no_totals(void) { return (totals){.min = INFINITY, .max = -INFINITY}; }
+
+void stats_merge(totals *into, const totals *part);
+void stats_finish(const totals *all, const char *data, const stats_plan *plan, stats_measurement *result);
+
+/* The totals of at most CHUNK adjacent elements, the first of which has the position `start`. */
+typedef void chunk_function(const char *data, stats_dtype dtype, int64_t start, int count, totals *result);
+chunk_function stats_chunk_portable, stats_chunk_avx2;
+
+/* Copy the elements at the positions [start, start + count) next to each other. */
+void stats_gather(const char *data, const stats_plan *plan, int64_t start, int64_t count, char *to);
+
+#endif

@@ -1,0 +1,109 @@
+/* recorder.stats._kernel: the kernel as Python sees it. _kernel.pyi describes the functions. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "capsule.h"
+
+/* Below this, taking the GIL back from another thread could cost more than the whole pass. */
+enum { RELEASE_GIL_ELEMENTS = 1 << 21, MOST_GIVEN_DIMS = 64 };
+
+static int thread_limit = 1;
+
+static const char *const DTYPE_NAMES[STATS_DTYPE_COUNT] = {
+    [STATS_FLOAT32] = "float32", [STATS_FLOAT16] = "float16", [STATS_BFLOAT16] = "bfloat16", [STATS_UINT8] = "uint8",
+    [STATS_INT8] = "int8",       [STATS_UINT16] = "uint16",   [STATS_INT16] = "int16",       [STATS_UINT32] = "uint32",
+    [STATS_INT32] = "int32",     [STATS_UINT64] = "uint64",   [STATS_INT64] = "int64",       [STATS_FLOAT64] = "float64",
+};
+
+static bool measure(const void *data, const stats_plan *plan, stats_measurement *result) {
+    int threads = thread_limit;
+    if (plan->numel < RELEASE_GIL_ELEMENTS) return stats_measure(data, plan, threads, result);
+    PyThreadState *state = PyEval_SaveThread();
+    bool complete = stats_measure(data, plan, threads, result);
+    PyEval_RestoreThread(state);
+    return complete;
+}
+
+static bool set_item(PyObject *tuple, Py_ssize_t index, PyObject *item) {
+    PyTuple_SET_ITEM(tuple, index, item);
+    return item != NULL;
+}
+
+static PyObject *measure_dense(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyCapsule_IsValid(args[1], STATS_PLAN_CAPSULE))
+        return PyErr_Format(PyExc_TypeError, "measure_dense takes an address and a plan from plan_for");
+    const stats_plan *plan = PyCapsule_GetPointer(args[1], STATS_PLAN_CAPSULE);
+    const void *data = PyLong_AsVoidPtr(args[0]);
+    if (!data && PyErr_Occurred()) return NULL;
+    if (!data && plan->numel) return PyErr_Format(PyExc_ValueError, "the tensor has no memory: its address is 0");
+    stats_measurement result;
+    if (!measure(data, plan, &result)) return PyErr_NoMemory();
+    PyObject *tuple = PyTuple_New(4);
+    if (tuple && !(set_item(tuple, 0, PyBytes_FromStringAndSize((char *)&result.summary, sizeof result.summary)) &&
+                   set_item(tuple, 1, PyLong_FromLong(result.kinds)) &&
+                   set_item(tuple, 2, PyFloat_FromDouble(result.peak)) &&
+                   set_item(tuple, 3, PyFloat_FromDouble(result.floor))))
+        Py_CLEAR(tuple);
+    return tuple;
+}
+
+static void free_plan(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, STATS_PLAN_CAPSULE)); }
+
+static bool read_numbers(PyObject *tuple, int64_t *numbers) {
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(tuple); index++) {
+        numbers[index] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, index));
+        if (numbers[index] == -1 && PyErr_Occurred()) return false;
+    }
+    return true;
+}
+
+static PyObject *plan_for(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    PyObject *sizes, *steps;
+    if (!PyArg_ParseTuple(args, "sO!O!", &name, &PyTuple_Type, &sizes, &PyTuple_Type, &steps)) return NULL;
+    Py_ssize_t ndim = PyTuple_GET_SIZE(sizes);
+    if (ndim != PyTuple_GET_SIZE(steps)) return PyErr_Format(PyExc_ValueError, "shape and strides differ in length");
+    if (ndim > MOST_GIVEN_DIMS) Py_RETURN_NONE;
+    int64_t shape[MOST_GIVEN_DIMS], strides[MOST_GIVEN_DIMS];
+    if (!read_numbers(sizes, shape) || !read_numbers(steps, strides)) return NULL;
+    int dtype = 0;
+    while (dtype < STATS_DTYPE_COUNT && strcmp(name, DTYPE_NAMES[dtype]) != 0) dtype++;
+    stats_plan plan;
+    if (!stats_plan_for((stats_dtype)dtype, (int)ndim, shape, strides, &plan)) Py_RETURN_NONE;
+    stats_plan *kept = PyMem_Malloc(sizeof plan);
+    if (!kept) return PyErr_NoMemory();
+    *kept = plan;
+    PyObject *capsule = PyCapsule_New(kept, STATS_PLAN_CAPSULE, free_plan);
+    if (!capsule) PyMem_Free(kept);
+    return capsule;
+}
+
+static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args) {
+    if (!PyArg_ParseTuple(args, "i", &thread_limit)) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *choose_instructions(PyObject *Py_UNUSED(module), PyObject *args) {
+    int allow_avx2;
+    return PyArg_ParseTuple(args, "p", &allow_avx2) ? PyUnicode_FromString(stats_init(allow_avx2)) : NULL;
+}
+
+static PyMethodDef FUNCTIONS[] = {
+    {"measure_dense", (PyCFunction)(void (*)(void))measure_dense, METH_FASTCALL, NULL},
+    {"plan_for", plan_for, METH_VARARGS, NULL},
+    {"set_threads", set_threads, METH_VARARGS, NULL},
+    {"choose_instructions", choose_instructions, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "recorder.stats._kernel", .m_size = -1, .m_methods = FUNCTIONS};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    stats_measure_function exported = measure;
+    stats_init(true);
+    PyObject *module = PyModule_Create(&MODULE);
+    PyObject *capsule = module ? PyCapsule_New((void *)exported, STATS_MEASURE_CAPSULE, NULL) : NULL;
+    if (!capsule || PyModule_AddObjectRef(module, "MEASURE", capsule) < 0) Py_CLEAR(module);
+    Py_XDECREF(capsule);
+    return module;
+}
