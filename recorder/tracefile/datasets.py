@@ -92,7 +92,8 @@ class SealedFile:
                 raise ValueError("not the frame that a chunk should hold")
             data = np.frombuffer(self._decompressor.decompress(packed), np.uint8)
         except (*_HDF5_ERRORS, zstandard.ZstdError) as error:
-            raise DamageError(f"chunk {index} of its table `{dataset.name}` is unreadable") from error
+            advice = "" if dataset.name in ("about", "steps") else "; `nananalyze repair` salvages the rest"
+            raise DamageError(f"chunk {index} of its table `{dataset.name}` is unreadable{advice}") from error
         return data.reshape(-1, stored.chunk_rows).T if dataset.shuffled else data.reshape(stored.chunk_rows, -1)
 
     def _check_superblock(self, file: IO[bytes]) -> None:
@@ -151,6 +152,8 @@ class SealedFile:
         (chunk_rows,) = options.get_chunk()
         if not 0 < chunk_rows * dataset.dtype.itemsize <= limits.MAX_CHUNK_BYTES:
             raise self._refuse(dataset, f"has chunks over the limit of {limits.MAX_CHUNK_BYTES:,} bytes")
+        if shape[0] > chunk_rows * self._size:
+            raise self._refuse(dataset, "declares more chunks than the file has bytes, which is over the limit")
         return _Stored(stored, shape[0], chunk_rows)
 
     def _check_sizes(self) -> None:

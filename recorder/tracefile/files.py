@@ -65,7 +65,7 @@ def open_trace(path: Path) -> IO[bytes]:
 def create_trace(path: Path, opening: bytes, *, overwrite: bool) -> FileIO:
     """Create `path` with `opening` in it. If that fails, a file that was there stays there."""
     try:
-        earlier = _move_aside(path)
+        earlier = move_aside(path)
         try:
             file = _create(path, opening)
         except OSError:
@@ -81,7 +81,8 @@ def create_trace(path: Path, opening: bytes, *, overwrite: bool) -> FileIO:
     return file
 
 
-def _move_aside(path: Path) -> Path | None:
+def move_aside(path: Path) -> Path | None:
+    """Move the file at `path`, if any, to the first free name of `path.1`, `path.2` and so on."""
     try:
         _require_regular(path, path.stat().st_mode)
     except FileNotFoundError:
@@ -133,6 +134,8 @@ def sync(file: FileIO) -> None:
 @contextlib.contextmanager
 def replacing(target: Path, mode: int) -> Iterator[FileIO]:
     """A new file that takes the place of `target` only once it is whole and on disk."""
+    with contextlib.suppress(FileNotFoundError):
+        _require_regular(target, target.stat().st_mode)
     prefix = f".{target.name}.sealing-" if len(os.fsencode(target.name)) < 200 else ".sealing-"
     temporary = target.with_name(prefix + os.urandom(4).hex())
     try:

@@ -7,9 +7,9 @@ import os
 import tempfile
 import weakref
 from collections import OrderedDict
-from io import FileIO
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Final, Literal, NamedTuple, cast
+from typing import IO, Any, Final, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,13 @@ from recorder.tracefile.schema import NO_TEXT, STEP_TABLES
 from recorder.tracefile.seal import Progress, seal_into
 
 _CACHE_BYTES: Final = 64 << 20
+
+
+class BadChunk(NamedTuple):
+    table: str
+    column: str  # one of those that it holds
+    start: int
+    stop: int
 
 
 class _Column(NamedTuple):
@@ -112,24 +119,30 @@ class TraceFile:
 
     def verify(self, progress: Progress | None = None) -> None:
         """Check every chunk now, not when it is first read. Raises TraceError at a bad one."""
-        chunks = [
-            (dataset, index)
-            for datasets in DATASETS.values()
-            for dataset in datasets
-            for index in range(-(-self._file.rows(dataset) // self._file.chunk_rows(dataset)))
-        ]
-        with reading(self._name):
-            for done, chunk in enumerate(chunks, 1):
-                self._file.chunk(*chunk)
+        for bad in self.bad_chunks(progress):
+            self.column(bad.table, bad.column, bad.start, bad.stop)
+
+    def bad_chunks(self, progress: Progress | None = None) -> Iterator[BadChunk]:
+        datasets = [(table, dataset) for table, parts in DATASETS.items() for dataset in parts]
+        done, total = 0, sum(self._file.rows(dataset) * dataset.dtype.itemsize for _, dataset in datasets)
+        for table, dataset in datasets:
+            rows, chunk_rows = self._file.rows(dataset), self._file.chunk_rows(dataset)
+            for index, start in enumerate(range(0, rows, chunk_rows)):
+                stop = min(start + chunk_rows, rows)
+                try:
+                    self._file.chunk(dataset, index)
+                except DamageError:
+                    yield BadChunk(table, dataset.dtype.descr[0][0], start, stop)
+                done += (stop - start) * dataset.dtype.itemsize
                 if progress:
-                    progress(done, len(chunks))
+                    progress(done, total)
 
     def _seal_aside(
         self, journal: IO[bytes], first: Frame, resources: contextlib.ExitStack, progress: Progress | None
     ) -> IO[bytes]:
         try:
             output = resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-            seal_into(journal, first, cast(FileIO, output), self._name, progress)
+            seal_into(journal, first, output, self._name, progress)
         except OSError as error:
             raise TraceError(
                 f"cannot unpack the unsealed trace {self._name} into the temporary folder: {files.reason(error)}"

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Final
 
 from recorder.tracefile.frames import HEADER_SIZE, Frame, FrameKind, find_frame, payload_is_sound
 from recorder.tracefile.limits import MAX_DAMAGE_SENTENCES, DamageError
 from recorder.tracefile.schema import StepFlag
 
-_LOST_PAYLOADS: dict[int, str] = {
+LOST_STRINGS: Final = "some names and source locations are unreadable"
+LOST_NOTE: Final = "a note about the run, such as a source file, is unreadable"
+_LOST_PAYLOADS: Final[dict[int, str]] = {
     FrameKind.HEADER: "a copy of the header is unreadable",
-    FrameKind.STRINGS: "some names and source locations are unreadable",
-    FrameKind.NOTE: "a note about the run, such as a source file, is unreadable",
+    FrameKind.STRINGS: LOST_STRINGS,
+    FrameKind.NOTE: LOST_NOTE,
 }
 
 

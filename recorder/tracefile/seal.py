@@ -18,6 +18,7 @@ from recorder.tracefile.layout import TABLES
 from recorder.tracefile.limits import DamageError
 from recorder.tracefile.scan import JournalScan, Step
 from recorder.tracefile.schema import STEP_TABLES
+from recorder.tracefile.shelter import run_sheltered
 from recorder.tracefile.tables import TableWriter, writing_tables
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -49,6 +50,19 @@ def seal(source: Path, target: Path | None = None, progress: Progress | None = N
 
 def seal_into(journal: IO[bytes], first: Frame, output: FileIO, name: str, progress: Progress | None) -> None:
     limits.check_version(name, first.version)
+
+    def work(checkpoint: Callable[[], None]) -> None:
+        def report(done: int, total: int) -> None:
+            checkpoint()
+            if progress:
+                progress(done, total)
+
+        _write_tables(journal, first, output, report)
+
+    run_sheltered(work)
+
+
+def _write_tables(journal: IO[bytes], first: Frame, output: FileIO, progress: Progress) -> None:
     scan = JournalScan(journal, first)
     with writing_tables(output) as tables:
         copier = _Copier(journal, scan.size, tables, progress)
@@ -61,14 +75,13 @@ def seal_into(journal: IO[bytes], first: Frame, output: FileIO, name: str, progr
             raise DamageError("its header is lost" if scan.damage else "it is truncated inside its header")
         about = {"header": copier.header, "closed": scan.closed, "damage": scan.damage}
         tables.append("about", json.dumps(about).encode())
-    if progress:
-        progress(scan.size, scan.size)
+    progress(scan.size, scan.size)
 
 
 class _Copier:
     """Unpacks frames into tables, a block at a time, since one frame may hold gigabytes of tensors."""
 
-    def __init__(self, journal: IO[bytes], size: int, tables: TableWriter, progress: Progress | None) -> None:
+    def __init__(self, journal: IO[bytes], size: int, tables: TableWriter, progress: Progress) -> None:
         self.header: dict[str, Any] | None = None
         self._journal = journal
         self._size = size
@@ -97,7 +110,7 @@ class _Copier:
                 for table, size in zip(SECTIONS[frame.kind], sizes, strict=True):
                     for block in _blocks(payload, size):
                         self._tables.append(table, block)
-        if self._progress and frame.end > self._reported:
+        if frame.end > self._reported:
             self._reported = frame.end
             self._progress(frame.end, self._size)
         return sizes
