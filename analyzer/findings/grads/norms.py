@@ -41,3 +41,12 @@ def gradient_norms(step: Step) -> dict[str, float]:
         elif bits & MarkFlag.BEFORE_UPDATE:
             at_update[texts.name(name) or ""] = norm
     return at_update | after_backward
+
+
+def gradient_norm(step: Step, index: int) -> float | None:
+    value = step.value(index)
+    if value.summary is None:
+        return None
+    if value.kinds:
+        return math.nan if value.summary.nan else math.inf
+    return value.summary.rms * math.sqrt(value.layout.numel) / loss_scale(step) if value.layout.numel else 0.0

@@ -1,0 +1,216 @@
+"""Says why a tensor does not learn, and on which line."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.grads.answer import Reason
+from analyzer.findings.grads.cuts import Cuts, Fate, How
+from analyzer.findings.grads.sightings import Sighting
+from analyzer.findings.grads.upstream import Test, Upstream, is_missing, is_non_finite, is_zero
+from analyzer.model import Frame, Node, Op, Value
+from analyzer.step import Step
+from analyzer.words import number
+from recorder.tracefile.schema import NO_ROW, Phase
+
+_IF_MEANT = "if it is not meant to learn, set `requires_grad=False`"
+_CUTS = {
+    How.DETACHED: (
+        "detach",
+        "`detach` or `.data` cuts the way to the loss",
+        f"use the tensor itself here; {_IF_MEANT}",
+    ),
+    How.NO_GRAD: (
+        "no-grad",
+        "`{op}` ran under `no_grad` or `inference_mode`, which cuts the way to the loss",
+        f"run this line with gradients on; {_IF_MEANT}",
+    ),
+    How.INTEGER: (
+        "integer",
+        "the way to the loss goes through the {dtype} result of `{op}`, which can have no gradient",
+        "keep it in floating point, or use a straight-through estimate: `x + (f(x) - x).detach()`",
+    ),
+    How.REWRAPPED: (
+        "re-wrapped",
+        "the data is wrapped in a new tensor, which has no history, and the loss uses that",
+        "use the tensor itself; join tensors with `torch.stack`, and convert them with `.to()`",
+    ),
+    How.LEFT_DETACHED: (
+        "detach",
+        "nothing computed from it reaches the loss inside torch; it is detached here, as for `.numpy()`",
+        f"compute the loss from it with torch operations; {_IF_MEANT}",
+    ),
+    How.LEFT_AS_NUMBER: (
+        "python-number",
+        "nothing computed from it reaches the loss as a tensor; here it becomes a Python number, which has no gradient",
+        "keep it a tensor until after `backward`",
+    ),
+    How.DEAD_END: (
+        "unused",
+        "it is read, but what is computed from it never reaches the loss; this is where that ends",
+        f"add the result to the loss; {_IF_MEANT}",
+    ),
+}
+_MAKE_A_LEAF = "reshape or convert first, and only then call `nn.Parameter` or `requires_grad_()`"
+
+
+class Reasons:
+    """The reasons that one step can give."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    @cached_property
+    def _cuts(self) -> Cuts:
+        return Cuts(self.step)
+
+    @cached_property
+    def _upstream(self) -> Upstream:
+        return Upstream(self.step)
+
+    def first_use(self, sighting: Sighting) -> int | None:
+        return self._cuts.first_reader.get(self._value(sighting).storage)
+
+    def _first_line(self, sighting: Sighting) -> Frame | None:
+        index = self.first_use(sighting)
+        return None if index is None else self.step.op(index).location
+
+    def _value(self, sighting: Sighting) -> Value:
+        return self.step.value(sighting.value)
+
+    def _start(self, sighting: Sighting) -> int | None:
+        return sighting.node if sighting.node != NO_ROW else self._upstream.collector(self._value(sighting))
+
+    def _origin(self, sighting: Sighting, is_wrong: Test) -> Node | None:
+        start = self._start(sighting)
+        return None if start is None else self._upstream.origin(start, is_wrong)
+
+    def frozen(self, sighting: Sighting) -> Reason:
+        fate = None if sighting.parameter else self._cuts.cut_before(self._value(sighting))
+        return self._cut(fate) if fate else Reason("frozen", "`requires_grad` is False", self._first_line(sighting))
+
+    def no_gradient(self, sighting: Sighting) -> Reason:
+        if node := self._origin(sighting, is_missing):
+            explanation = f"`{node.name}` received a gradient and passed none on"
+            return Reason("backward-none", explanation, node.location, "return a gradient for this input in `backward`")
+        value = self._value(sighting)
+        fate = self._cuts.fate(value)
+        if fate is None:
+            remedy = f"check that the forward pass uses this very tensor and not a copy; {_IF_MEANT}"
+            return Reason("unused", "no op of the forward pass reads it", None, remedy)
+        if fate.how != How.CONNECTED:
+            return self._cut(fate)
+        if self._start(sighting) is None and (detach := self._cuts.detach_of(value)):
+            return self._cut(Fate(How.REWRAPPED, detach.index))
+        explanation = "it feeds the loss, but no backward pass stored a gradient for it, as with `inputs=` or `grad()`"
+        return Reason("not-requested", explanation, self._first_line(sighting))
+
+    def _cut(self, fate: Fate) -> Reason:
+        op = self.step.op(fate.op)
+        slug, explanation, remedy = _CUTS[fate.how]
+        dtype = next((value.dtype for value in op.outputs if value.dtype not in FLOAT_LIMITS), "")
+        if fate.how == How.NO_GRAD and any(
+            frame.origin == "torch" and frame.file.endswith("checkpoint.py") for frame in op.stack
+        ):
+            remedy = "a reentrant `checkpoint` needs an input that requires grad; pass `use_reentrant=False`"
+        return Reason(slug, explanation.format(op=op.operator.short_name, dtype=dtype), op.location, remedy)
+
+    def zero(self, sighting: Sighting) -> Reason:
+        node = self._origin(sighting, is_zero)
+        if node is None:
+            return Reason("all-zero", "its gradient is all zero", self._first_line(sighting))
+        explanation = f"its gradient is all zero: `{node.name}` received a gradient and passed on only zeros"
+        remedy = "look here for a flat function, a saturated or dead activation, a factor of 0, or an underflow"
+        return Reason("all-zero", explanation, node.location, remedy)
+
+    def non_finite(self, sighting: Sighting) -> Reason:
+        remedy = "`nananalyze first-bad` follows it back to where it was born"
+        node = self._origin(sighting, is_non_finite)
+        explanation = f"its gradient holds inf or nan in step {sighting.step}"
+        if node is None:
+            return Reason("non-finite", explanation, None, remedy)
+        return Reason("non-finite", f"{explanation}, first sent by `{node.name}`", node.location, remedy)
+
+    def stale_copy(self, sighting: Sighting) -> Reason | None:
+        """The leaf gets gradients and updates, but the model goes on reading a copy that was made once."""
+        start = self._start(sighting)
+        found = None if start is None else self._upstream.stale_copy(start)
+        if found is None or self.first_use(sighting) is not None:
+            return None
+        copy, user = found
+        explanation = (
+            "the model reads a copy of it, made once by `.to()`, `reshape` or `clone`, which no update reaches"
+        )
+        return Reason("not-leaf", explanation, copy.location or user.location, _MAKE_A_LEAF)
+
+    def not_leaf(self, sighting: Sighting) -> Reason | None:
+        """A tensor that stands in for a weight, but is only another form of a leaf that nothing updates."""
+        leaf = None if sighting.node == NO_ROW else self._upstream.leaf_behind(sighting.node)
+        if not sighting.parameter and (leaf is None or leaf.storage in self._marked_storages):
+            return None
+        made_on = None if sighting.node == NO_ROW else self._upstream.node(sighting.node).location
+        explanation = "it is not a leaf, but the result of a reshape, `.to()` or other op, so it keeps no gradient"
+        return Reason("not-leaf", explanation, made_on or self._first_line(sighting), _MAKE_A_LEAF)
+
+    @cached_property
+    def _marked_storages(self) -> set[int]:
+        values = self.step.column("marks", "value")[self.step.column("marks", "optimizer") != 0]
+        return set(self.step.column("values", "storage")[values[values != NO_ROW]].tolist())
+
+    def no_optimizer(self, sighting: Sighting) -> Reason:
+        remedy = f"build the optimizer after the model is complete, or add it with `add_param_group`; {_IF_MEANT}"
+        explanation = "it gets a gradient, but no optimizer that stepped holds it"
+        return Reason("no-optimizer", explanation, self._first_line(sighting), remedy)
+
+    def unmoved(self, sighting: Sighting) -> Reason:
+        """For a parameter that had a gradient, and whose optimizer stepped."""
+        write = self._last_write(sighting)
+        line = write.location if write else self._update_line(sighting)
+        if sighting.content_at_update in ("none", "zero"):
+            explanation = "its gradient was cleared between `backward` and the optimizer's step"
+            return Reason("cleared", explanation, line, "call `zero_grad` before `backward`, or after `step`")
+        rates = self._learning_rates(sighting)
+        if rates and not any(rates):
+            return Reason("zero-lr", "the learning rate is 0", line, "check the schedule, or record later steps")
+        if write is None:
+            return Reason("not-written", f"{sighting.optimizer} stepped, but wrote nothing to it", line)
+        if 0 in rates and not _has_effect(write):
+            return Reason("zero-lr", "the learning rate of its group is 0", line, "check the groups and the schedule")
+        value = self._value(sighting)
+        explanation = f"the update is lost to rounding in {value.dtype}"
+        remedy = "raise the learning rate"
+        if value.dtype in ("float16", "bfloat16"):
+            remedy = "keep the weights in float32 and use autocast, or raise the learning rate"
+        return Reason("rounding", explanation + _spacing(value), line, remedy)
+
+    def _learning_rates(self, sighting: Sighting) -> list[float]:
+        updates = [note.facts for note in self.step.notes("update") if note.op <= sighting.update_position]
+        own = [facts for facts in updates if facts["optimizer"] == sighting.optimizer] or updates
+        rates = (group.get("lr") for facts in own[-1:] for group in facts["groups"])
+        return [float(rate) for rate in rates if isinstance(rate, int | float)]
+
+    def _last_write(self, sighting: Sighting) -> Op | None:
+        step = self.step
+        storages = step.column("values", "storage")[step.column("operands", "value")]
+        writers = step.operand_ops[(storages == self._value(sighting).storage) & step.operand_is_output]
+        ops = (step.op(index) for index in reversed(writers[writers < sighting.update_position].tolist()))
+        return next((op for op in ops if op.phase == "optimizer" and "view" not in op.operator.traits), None)
+
+    def _update_line(self, sighting: Sighting) -> Frame | None:
+        ops = np.flatnonzero(self.step.column("ops", "phase")[: sighting.update_position] == Phase.OPTIMIZER)
+        return self.step.op(int(ops[-1])).location if len(ops) else self._first_line(sighting)
+
+
+def _has_effect(write: Op) -> bool:
+    """False if the step size that the optimizer passed to the op is 0."""
+    sizes = [write.arguments[name] for name in ("alpha", "value", "scalars", "lr") if name in write.arguments]
+    return not any(size == 0 or (isinstance(size, list) and not any(size)) for size in sizes)
+
+
+def _spacing(value: Value) -> str:
+    if value.summary is None or not value.summary.rms > 0 or value.dtype not in FLOAT_LIMITS:
+        return ""
+    gap = FLOAT_LIMITS[value.dtype].eps * 2.0 ** math.floor(math.log2(value.summary.rms))
+    return f", whose numbers near {number(value.summary.rms)} are {number(gap)} apart"

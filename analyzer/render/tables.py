@@ -1,0 +1,41 @@
+"""Aligned columns and small plots for the terminal. Rows are single lines, so that `grep` and `head` work on them."""
+
+import math
+import sys
+from collections.abc import Collection, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from analyzer.words import printable
+
+_BLOCKS = "▁▂▃▄▅▆▇█"
+
+
+def table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = (), styles: Sequence[str] = ()
+) -> Iterator[Text]:
+    """`right` holds the indices of the columns to align right, and `styles` a style for each row."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row, style in zip(cells, ["bold", *(styles or [""] * len(rows))], strict=True):
+        pads = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = (pad + row[column] if column in right else row[column] + pad for column, pad in enumerate(pads))
+        yield Text(("  " + "  ".join(padded)).rstrip(), style=style)
+
+
+def short(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def blocks() -> str:
+    """Characters of rising height that the terminal can show."""
+    try:
+        _BLOCKS.encode(sys.stdout.encoding or "ascii")
+    except UnicodeEncodeError:
+        return "_.:-=+*#"
+    return _BLOCKS
+
+
+def bar(share: float, width: int) -> str:
+    return blocks()[-1] * math.ceil(share * width)
