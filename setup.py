@@ -6,6 +6,8 @@ from glob import glob
 from setuptools import Extension, setup
 
 SOURCES = "recorder/stats/csrc"
+# These override what Python was built with: -ffast-math would hide nan and inf, and -fwrapv keeps loops scalar.
+OPTIMIZATION = ["-O3", "-fno-fast-math", "-fno-math-errno", "-fno-wrapv"]
 
 setup(
     ext_modules=[
@@ -13,8 +15,7 @@ setup(
             "recorder.stats._kernel",
             sources=sorted(glob(f"{SOURCES}/*.c")),
             depends=sorted(glob(f"{SOURCES}/*.h")),
-            # The kernel looks for nan and inf, so it must not inherit -ffast-math from CFLAGS.
-            extra_compile_args=["-O3", "-g0", "-fno-fast-math", "-fno-math-errno", "-fvisibility=hidden", "-pthread"],
+            extra_compile_args=[*OPTIMIZATION, "-g0", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["m"],
             optional=os.environ.get("NANANALYZE_REQUIRE_NATIVE") != "1",

@@ -1,7 +1,6 @@
 """Summaries in plain torch, on any device with float64. For dense tensors nothing here waits for the device."""
 
 import math
-from collections.abc import Iterable
 from typing import Final
 
 import torch
@@ -14,7 +13,7 @@ from recorder.tracefile.schema import PROJECTIONS, sample_positions
 # Elements per pass. This bounds the temporaries, which take about 60 bytes per element.
 _CPU_PIECE: Final = 64 * BLOCK
 _DEVICE_PIECE: Final = 2048 * BLOCK
-_WORDS: Final = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS: Final = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CAN_BE_DENORMAL: Final = (torch.bfloat16, torch.float32, torch.float64)
 
 _Totals = tuple[torch.Tensor, torch.Tensor]  # int64 [NAN to FINGERPRINT] and float64 [MIN to the last projection]
@@ -26,10 +25,10 @@ def write_dense(tensor: torch.Tensor, row: torch.Tensor) -> None:
         write_dense(torch.view_as_real(tensor), row)
         _count_complex(tensor, 0, row)
         return
-    flat = tensor.view(_WORDS[tensor.element_size()]).reshape(-1).view(tensor.dtype)
+    flat = tensor.view(WORDS[tensor.element_size()]).reshape(-1).view(tensor.dtype)
     numel = flat.numel()
     pieces = flat.split(_piece_size(flat)) if numel else ()
-    scale = _scale_for(pieces, flat)
+    scale = scale_for(flat)
     totals = [_dense_totals(piece, index * _piece_size(flat), scale) for index, piece in enumerate(pieces)]
     _write_totals(row, totals, numel, flat.element_size())
     if numel:
@@ -46,7 +45,7 @@ def write_scattered(values: torch.Tensor, positions: torch.Tensor, numel: int, r
         return
     size = _piece_size(values)
     pieces = list(zip(values.split(size), positions.split(size), strict=True)) if len(values) else []
-    scale = _scale_for([piece for piece, _ in pieces], values)
+    scale = scale_for(values)
     totals = [_scattered_totals(piece, places, scale) for piece, places in pieces]
     _write_totals(row, totals, numel, values.element_size())
     reals = row.view(torch.float64)
@@ -77,11 +76,13 @@ def _as_float64(values: torch.Tensor) -> torch.Tensor:
     return (values.view(torch.uint8) if values.dtype == torch.bool else values).double()
 
 
-def _scale_for(pieces: Iterable[torch.Tensor], whole: torch.Tensor) -> torch.Tensor:
-    one = torch.ones((), dtype=torch.float64, device=whole.device)
-    if whole.dtype != torch.float64 or not whole.numel():
+def scale_for(flat: torch.Tensor) -> torch.Tensor:
+    """What to multiply the elements by, so that their squares can be summed in float64."""
+    one = torch.ones((), dtype=torch.float64, device=flat.device)
+    if flat.dtype != torch.float64 or not flat.numel():
         return one
-    peak = torch.stack([piece.nan_to_num(0.0, 0.0, 0.0).abs_().amax() for piece in pieces]).amax()
+    peaks = [piece.nan_to_num(0.0, 0.0, 0.0).abs_().amax() for piece in flat.split(_piece_size(flat))]
+    peak = torch.stack(peaks).amax()
     return one.masked_fill(peak > rows.SAFE_PEAK, 1 / rows.RESCALE).masked_fill(peak < 1 / rows.SAFE_PEAK, rows.RESCALE)
 
 
@@ -114,7 +115,7 @@ def _unweighted_totals(
 ) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor, torch.Tensor]:
     """The four counts, the columns MIN to SQUARES, the words to fingerprint and the numbers to project."""
     values, bits = _as_float64(piece), 8 * piece.element_size()
-    signed = piece.view(_WORDS[piece.element_size()]).long()
+    signed = piece.view(WORDS[piece.element_size()]).long()
     words = fold(signed) if bits == 64 else signed & (2**bits - 1)
     # By bits, since after `torch.set_flush_denormal(True)` a denormal compares equal to 0.
     zero = signed & (2 ** (bits - 1) - 1) == 0 if piece.dtype in _CAN_BE_DENORMAL else values == 0

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from tests.stats.reference import DTYPES, WORDS
+from tests.stats.reference import DTYPES, FLOATS, WORDS
 
 SIZES = [0, 1, 1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 64, 100, 257, 1023, 1024, 1025, 5000, 16384, 16385, 70001]
 FILLS = ["normal", "bits", "huge", "tiny", "denormal", "constant", "spiked", "ramp", "zeros"]
@@ -57,3 +57,13 @@ def layouts(flat):
 
 def contiguous(tensor):
     return tensor.view(WORDS[tensor.element_size()]).contiguous().view(tensor.dtype)
+
+
+def for_devices(device):
+    for dtype in (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+        yield elements(dtype, 1100, "bits").to(device).view(44, 25).t()
+    yield from layouts(elements(torch.float32, 6000, "spiked").to(device))
+    yield from (elements(torch.float64, 500, fill).to(device) for fill in FILLS)
+    yield elements(torch.float32, 33_001, "normal").to(device) + 2
+    yield elements(torch.float16, 720, "normal").to(device).view(2, 3, 4, 5, 6).permute(4, 3, 2, 1, 0)
+    yield elements(torch.float16, 720, "normal").to(device).view(6, 4, 5, 6).permute(3, 2, 1, 0)

@@ -22,8 +22,8 @@ INLINE doubles classify(wide_lanes *lanes, doubles x) {
 INLINE totals scaled_totals(const double *values, int count, uint64_t hash, int exponent) {
     double scale = exponent ? ldexp(1, -exponent) : 1;
     wide_lanes lanes = {.min = (doubles){0} + (double)INFINITY, .max = (doubles){0} - (double)INFINITY};
-    for (int group = 0; group < count; group += GROUP) {
-        for (int lane = 0; lane < PAIR_DISTANCE; lane += WIDE_LANES) {
+    for (size_t group = 0; group < (size_t)count; group += GROUP) {
+        for (size_t lane = 0; lane < PAIR_DISTANCE; lane += WIDE_LANES) {
             doubles a = classify(&lanes, LOAD(doubles, values + group + lane)) * scale;
             doubles b = classify(&lanes, LOAD(doubles, values + group + lane + PAIR_DISTANCE)) * scale;
             lanes.sum += a + b;

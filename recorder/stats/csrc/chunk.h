@@ -4,21 +4,15 @@
 #include "careful_block.h"
 #include "fast_block.h"
 
-/* Each case passes a constant, so that every dtype gets a loop of its own. */
+/* Each case passes a constant, so that every wide dtype gets a loop of its own. */
 INLINE void any_chunk(const char *data, stats_dtype dtype, int64_t start, int count, totals *result) {
     *result = no_totals();
     switch (dtype) {
-    case STATS_FLOAT32: narrow_chunk(data, STATS_FLOAT32, start, count, result); break;
-    case STATS_FLOAT16: narrow_chunk(data, STATS_FLOAT16, start, count, result); break;
-    case STATS_BFLOAT16: narrow_chunk(data, STATS_BFLOAT16, start, count, result); break;
-    case STATS_UINT8: narrow_chunk(data, STATS_UINT8, start, count, result); break;
-    case STATS_INT8: narrow_chunk(data, STATS_INT8, start, count, result); break;
-    case STATS_UINT16: narrow_chunk(data, STATS_UINT16, start, count, result); break;
-    case STATS_INT16: narrow_chunk(data, STATS_INT16, start, count, result); break;
     case STATS_UINT32: wide_chunk(data, STATS_UINT32, start, count, result); break;
     case STATS_INT32: wide_chunk(data, STATS_INT32, start, count, result); break;
     case STATS_UINT64: wide_chunk(data, STATS_UINT64, start, count, result); break;
     case STATS_INT64: wide_chunk(data, STATS_INT64, start, count, result); break;
-    default: wide_chunk(data, STATS_FLOAT64, start, count, result); break;
+    case STATS_FLOAT64: wide_chunk(data, STATS_FLOAT64, start, count, result); break;
+    default: narrow_chunk(data, dtype, start, count, result); break;
     }
 }

@@ -1,4 +1,8 @@
 /* Only this file may use AVX2, and `stats_init` asks the processor before it calls in. */
+#ifndef __clang__
+#pragma GCC optimize("no-tree-reassoc") /* reordering the integer sums takes more registers than there are */
+#endif
+
 #include "internal.h"
 
 #ifdef __x86_64__

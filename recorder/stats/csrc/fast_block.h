@@ -27,7 +27,7 @@ INLINE floats load_values(const char *from, stats_dtype dtype) {
 }
 
 /* All but the sums, for the vector at `offset` in a group of which only `count` elements are real. */
-INLINE floats add_vector(float_lanes *lanes, const char *group, stats_dtype dtype, int place, int offset, int count) {
+INLINE floats add_vector(float_lanes *lanes, const char *group, stats_dtype dtype, size_t place, size_t offset, int count) {
     static const int32_t offsets[GROUP] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const char *from = group + offset * itemsize_of(dtype);
     floats x = load_values(from, dtype);
@@ -39,8 +39,8 @@ INLINE floats add_vector(float_lanes *lanes, const char *group, stats_dtype dtyp
     return x;
 }
 
-INLINE void add_group(float_lanes *lanes, const char *group, stats_dtype dtype, int place, int count, uint64_t hash) {
-    for (int lane = 0; lane < PAIR_DISTANCE; lane += LANES) {
+INLINE void add_group(float_lanes *lanes, const char *group, stats_dtype dtype, size_t place, int count, uint64_t hash) {
+    for (size_t lane = 0; lane < PAIR_DISTANCE; lane += LANES) {
         floats a = add_vector(lanes, group, dtype, place, lane, count);
         floats b = add_vector(lanes, group, dtype, place, lane + PAIR_DISTANCE, count);
         lanes->sum += a + b;
@@ -50,20 +50,34 @@ INLINE void add_group(float_lanes *lanes, const char *group, stats_dtype dtype, 
     }
 }
 
-INLINE float_lanes read_block(const char *data, stats_dtype dtype, int count, uint64_t hash) {
+INLINE float_lanes read_block_of(const char *data, stats_dtype dtype, size_t count, uint64_t hash) {
     enum { READ_AHEAD = 2048 };
     float_lanes lanes = no_lanes();
-    int whole = count - count % GROUP, size = itemsize_of(dtype);
-    for (int place = 0; place < whole; place += GROUP) {
+    size_t whole = count - count % GROUP, size = itemsize_of(dtype);
+    for (size_t group = 0; group < whole / GROUP; group++) {
+        size_t place = group * GROUP;
         __builtin_prefetch((const void *)((uintptr_t)data + place * size + READ_AHEAD));
         add_group(&lanes, data + place * size, dtype, place, GROUP, hash);
     }
     if (whole < count) {
         char padded[GROUP * sizeof(float)] = {0};
-        memcpy(padded, data + whole * size, (size_t)(count - whole) * size);
-        add_group(&lanes, padded, dtype, whole, count - whole, hash);
+        memcpy(padded, data + whole * size, (count - whole) * size);
+        add_group(&lanes, padded, dtype, whole, (int)(count - whole), hash);
     }
     return lanes;
+}
+
+/* Not inlined, so that the loop has every register. Each case passes a constant, and so gets a loop of its own. */
+static __attribute__((noinline)) float_lanes read_block(const char *data, stats_dtype dtype, int count, uint64_t hash) {
+    switch (dtype) {
+    case STATS_FLOAT32: return read_block_of(data, STATS_FLOAT32, count, hash);
+    case STATS_FLOAT16: return read_block_of(data, STATS_FLOAT16, count, hash);
+    case STATS_BFLOAT16: return read_block_of(data, STATS_BFLOAT16, count, hash);
+    case STATS_UINT8: return read_block_of(data, STATS_UINT8, count, hash);
+    case STATS_INT8: return read_block_of(data, STATS_INT8, count, hash);
+    case STATS_UINT16: return read_block_of(data, STATS_UINT16, count, hash);
+    default: return read_block_of(data, STATS_INT16, count, hash);
+    }
 }
 
 /* A nan or an inf shows in the squares too. The upper bound leaves room to add up a chunk; above the lower one,
@@ -74,12 +88,11 @@ INLINE bool floats_sufficed(const float_lanes *block) {
 }
 
 INLINE void widen(const char *data, stats_dtype dtype, int count, double *values) {
-    int size = itemsize_of(dtype);
+    int size = itemsize_of(dtype), whole = count - count % LANES;
+    char padded[VECTOR] = {0};
+    memcpy(padded, data + whole * size, (size_t)(count - whole) * size);
     for (int place = 0; place < count; place += LANES) {
-        char padded[VECTOR] = {0};
-        const char *from = data + place * size;
-        if (count - place < LANES) from = memcpy(padded, from, (size_t)(count - place) * size);
-        floats x = load_values(from, dtype);
+        floats x = load_values(place < whole ? data + place * size : padded, dtype);
         doubles low = load_as_doubles(&x), high = load_as_doubles((const char *)&x + VECTOR / 2);
         memcpy(values + place, &low, VECTOR);
         memcpy(values + place + WIDE_LANES, &high, VECTOR);

@@ -8,8 +8,10 @@ typedef uint64_t longs __attribute__((vector_size(16)));
 
 #ifdef __clang__
 #define SHUFFLE(type, ...) (bytes)__builtin_shufflevector((type)a, (type)b, __VA_ARGS__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define SHUFFLE(type, ...) (bytes)__builtin_shuffle((type)a, (type)b, (type){__VA_ARGS__})
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
 /* Every `size` in this file is a constant once inlined. */
@@ -31,15 +33,15 @@ INLINE bytes zip_high(bytes a, bytes b, int size) {
 INLINE void transpose_square(const char *from, int64_t from_stride, char *to, int64_t to_stride, int size) {
     const int side = 16 / size;
     bytes rows[16], zipped[16];
-    _Pragma("GCC unroll 16") for (int i = 0; i < side; i++) memcpy(&rows[i], from + i * from_stride, 16);
-    _Pragma("GCC unroll 4") for (int round = 0; round < __builtin_ctz(side); round++) {
-        _Pragma("GCC unroll 8") for (int i = 0; i < side / 2; i++) {
+    UNROLLED for (int i = 0; i < side; i++) memcpy(&rows[i], from + i * from_stride, 16);
+    UNROLLED for (int round = 0; round < __builtin_ctz(side); round++) {
+        UNROLLED for (int i = 0; i < side / 2; i++) {
             zipped[2 * i] = zip_low(rows[i], rows[i + side / 2], size);
             zipped[2 * i + 1] = zip_high(rows[i], rows[i + side / 2], size);
         }
-        _Pragma("GCC unroll 16") for (int i = 0; i < side; i++) rows[i] = zipped[i];
+        UNROLLED for (int i = 0; i < side; i++) rows[i] = zipped[i];
     }
-    _Pragma("GCC unroll 16") for (int i = 0; i < side; i++) memcpy(to + i * to_stride, &rows[i], 16);
+    UNROLLED for (int i = 0; i < side; i++) memcpy(to + i * to_stride, &rows[i], 16);
 }
 
 INLINE void copy_run(const char *from, int64_t stride, int64_t count, char *to, int size) {
@@ -54,28 +56,44 @@ INLINE void copy_run(const char *from, int64_t stride, int64_t count, char *to, 
     }
 }
 
-/* to[row][column] = from[column][row], in strips one cache line wide. The last square overlaps the one before. */
-INLINE void transpose(const char *from, int64_t from_stride, char *to, int64_t to_stride, int64_t rows, int64_t columns,
-                      int size) {
-    const int side = 16 / size, strip = CACHE_LINE / size;
-    if (rows < side || columns < side) {
-        for (int64_t row = 0; row < rows; row++) copy_run(from + row * size, from_stride, columns, to + row * to_stride, size);
-        return;
-    }
-    for (int64_t first = 0; first < columns; first += strip) {
-        int64_t end = LESSER(first + strip, columns);
-        for (int64_t column = end; column < LESSER(end + strip, columns); column++)
-            for (int64_t ahead = 0; ahead < LESSER(rows * size, 3 * CACHE_LINE); ahead += CACHE_LINE)
-                __builtin_prefetch(from + column * from_stride + ahead, 0, 2);
-        for (int64_t next_row = 0; next_row < rows; next_row += side) {
-            int64_t row = LESSER(next_row, rows - side);
-            for (int64_t next_column = first; next_column < end; next_column += side) {
-                int64_t column = LESSER(next_column, columns - side);
-                transpose_square(from + column * from_stride + row * size, from_stride,
-                                 to + row * to_stride + column * size, to_stride, size);
-            }
+/* to[row][column] = from[column][row]. The last square of each side overlaps the one before. */
+INLINE void transpose_squares(const char *from, int64_t from_stride, char *to, int64_t to_stride, int64_t rows,
+                              int64_t columns, int size) {
+    const int side = 16 / size;
+    for (int64_t next_row = 0; next_row < rows; next_row += side) {
+        for (int64_t next_column = 0; next_column < columns; next_column += side) {
+            int64_t row = LESSER(next_row, rows - side), column = LESSER(next_column, columns - side);
+            transpose_square(from + column * from_stride + row * size, from_stride,
+                             to + row * to_stride + column * size, to_stride, size);
         }
     }
+}
+
+/* A tile is a cache line wide both ways. Its lines are first copied side by side: at a stride that is a power of two
+ * they would push each other out of the cache before they were used up. */
+INLINE void transpose_tiles(const char *from, int64_t from_stride, char *to, int64_t to_stride, int64_t rows,
+                            int64_t columns, int size) {
+    const int side = CACHE_LINE / size;
+    _Alignas(CACHE_LINE) char tile[CACHE_LINE][CACHE_LINE];
+    for (int64_t next_column = 0; next_column < columns; next_column += side) {
+        for (int64_t next_row = 0; next_row < rows; next_row += side) {
+            int64_t row = LESSER(next_row, rows - side), column = LESSER(next_column, columns - side);
+            const char *source = from + column * from_stride + row * size;
+            for (int line = 0; line < side; line++) {
+                __builtin_prefetch((const void *)((uintptr_t)source + (line + side) * from_stride), 0, 2);
+                memcpy(tile[line], source + line * from_stride, CACHE_LINE);
+            }
+            transpose_squares(tile[0], CACHE_LINE, to + row * to_stride + column * size, to_stride, side, side, size);
+        }
+    }
+}
+
+INLINE void transpose(const char *from, int64_t from_stride, char *to, int64_t to_stride, int64_t rows, int64_t columns,
+                      int size) {
+    int64_t shorter = LESSER(rows, columns) * size;
+    if (shorter >= CACHE_LINE) transpose_tiles(from, from_stride, to, to_stride, rows, columns, size);
+    else if (shorter >= 16) transpose_squares(from, from_stride, to, to_stride, rows, columns, size);
+    else for (int64_t i = 0; i < rows; i++) copy_run(from + i * size, from_stride, columns, to + i * to_stride, size);
 }
 
 static void copy_last_dimension(const char *from, const stats_plan *plan, int64_t count, char *to) {

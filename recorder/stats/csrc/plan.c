@@ -3,7 +3,7 @@
 /* Far above any memory, and low enough that no product below overflows. */
 static const int64_t LARGEST = (int64_t)1 << 52;
 
-enum { TRANSPOSED_ROW_BYTES = 2 * CACHE_LINE, MOST_SCRATCH_BYTES = 8 << 20 };
+enum { TRANSPOSED_ROW_BYTES = 4 * CACHE_LINE, MOST_SCRATCH_BYTES = 8 << 20 };
 
 static bool count_elements(int ndim, const int64_t *shape, const int64_t *strides, int64_t *numel) {
     *numel = 1;

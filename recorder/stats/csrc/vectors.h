@@ -31,7 +31,7 @@ INLINE ints load_bytes(const char *from) { return (ints)_mm256_cvtepu8_epi32(_mm
 INLINE ints load_shorts(const char *from) { return (ints)_mm256_cvtepu16_epi32(LOAD(__m128i, from)); }
 INLINE floats load_halves(const char *from) { return _mm256_cvtph_ps(LOAD(__m128i, from)); }
 
-INLINE hashes add_products(hashes sum, ints bits, int place) {
+INLINE hashes add_products(hashes sum, ints bits, size_t place) {
     __m256i even = _mm256_mul_epu32((__m256i)bits, LOAD(__m256i, stats_patterns.keys + place));
     __m256i odd = _mm256_mul_epu32((__m256i)((hashes)bits >> 32), LOAD(__m256i, stats_patterns.next_keys + place));
     return sum + ((hashes)even + (hashes)odd);
@@ -52,7 +52,7 @@ INLINE ints load_bytes(const char *from) {
     return (ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(LOAD(uint32_t, from)))));
 }
 
-INLINE hashes add_products(hashes sum, ints bits, int place) {
+INLINE hashes add_products(hashes sum, ints bits, size_t place) {
     uint32x4_t keys = vld1q_u32(stats_patterns.keys + place), words = (uint32x4_t)bits;
     return sum + (hashes)vmlal_high_u32(vmull_u32(vget_low_u32(words), vget_low_u32(keys)), words, keys);
 }
@@ -85,7 +85,7 @@ INLINE floats load_halves(const char *from) {
     return (floats)(magnitude | ((bits >= 0x8000) & INT32_MIN));
 }
 
-INLINE hashes add_products(hashes sum, ints bits, int place) {
+INLINE hashes add_products(hashes sum, ints bits, size_t place) {
     const uint32_t *keys = stats_patterns.keys + place;
     hashes even = (hashes)bits & UINT32_MAX, odd = (hashes)bits >> 32;
     return sum + (hashes){even[0] * keys[0] + odd[0] * keys[1], even[1] * keys[2] + odd[1] * keys[3]};
