@@ -1,0 +1,33 @@
+"""Records a PyTorch run to one trace file, for `nananalyze` to read anywhere.
+
+The names load on first use, so that the analyzer can import `recorder.tracefile` where there is no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recorder.messages import RecorderWarning
+    from recorder.recording import Recorder, expected, name, record, step
+    from recorder.tracefile.errors import TraceError
+
+__all__ = ["Recorder", "RecorderWarning", "TraceError", "expected", "name", "record", "step"]
+
+_HOMES = {"RecorderWarning": "messages", "TraceError": "tracefile.errors"}
+
+
+def __getattr__(attribute: str) -> Any:
+    if attribute not in __all__:
+        raise AttributeError(f"module 'recorder' has no attribute {attribute!r}")
+    try:
+        home = import_module(f"recorder.{_HOMES.get(attribute, 'recording')}")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError("recording needs PyTorch: install it, or nananalyze's `record` extra") from error
+    globals()[attribute] = getattr(home, attribute)
+    return globals()[attribute]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

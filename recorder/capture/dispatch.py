@@ -1,0 +1,69 @@
+"""The dispatch mode, and how to run an op from inside it with the result that it has outside."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+
+from recorder.capture.operators import Operator
+from recorder.capture.private import never_compiled
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_LAZY_BITS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative) | _C.DispatchKeySet(_Key.ZeroTensor)
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Mode(TorchDispatchMode):
+    # With the defaults of these two, compiled code stays uncompiled for good and `cond` raises.
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does the same without a wrapper on every op
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def is_active(self) -> bool:
+        return self in _get_current_dispatch_mode_stack()
+
+    def leave(self) -> None:
+        """Leaves the mode stack, also from under modes that were entered later and are still on."""
+        modes = _get_current_dispatch_mode_stack()
+        if self in modes:
+            later = [_pop_mode() for _ in modes[modes.index(self) + 1 :]]
+            self.__exit__(None, None, None)
+            for mode in reversed(later):
+                _push_mode(mode)
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
+def run_with_keys(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the op with the keys that the ops inside its kernel need: conjugation, autocast and version counts."""
+    if not operator.arguments:  # a higher-order op, whose inner ops are dispatched afresh
+        return operator.call(*args, **kwargs)
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    if operator.restores_versions:
+        excluded = excluded.remove(_Key.ADInplaceOrView)
+    elif operator.inner_autocasts:
+        with _C._RestorePythonTLSSnapshot():
+            excluded_by_caller = _C._dispatch_tls_local_exclude_set()
+        for name in operator.inner_autocasts:
+            key = getattr(_Key, name)
+            if not excluded_by_caller.has(key):
+                excluded = excluded.remove(key)
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+        return operator.call(*args, **kwargs)

@@ -1,0 +1,188 @@
+"""One recording: wires the parts of the capture together, and keeps their faults away from the run."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Callable
+from threading import RLock, get_ident
+from typing import Any
+
+import torch
+
+from recorder import stats
+from recorder.capture.autograd import Autograd
+from recorder.capture.dispatch import Mode
+from recorder.capture.evidence import Evidence
+from recorder.capture.marks import Marks
+from recorder.capture.modules import Modules
+from recorder.capture.observer import Observer
+from recorder.capture.optimizers import Optimizers
+from recorder.capture.private import Unobserved, never_compiled
+from recorder.capture.rows import Rows, Strings
+from recorder.capture.setup import describe_setup
+from recorder.capture.sites import Sites
+from recorder.capture.sources import Sources
+from recorder.capture.steps import Steps
+from recorder.capture.values import Values
+from recorder.capture.variables import variable_name
+from recorder.messages import warn
+from recorder.options import Options
+from recorder.sink import Sink
+from recorder.tracefile.schema import StepFlag, ValueFlag
+
+_MAX_MESSAGES = 20
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Session:
+    def __init__(self, sink: Sink, strings: Strings, options: Options) -> None:
+        self.sink = sink
+        self.strings = strings
+        self.options = options
+        self.lock = RLock()  # autograd runs a thread for each device
+        self.is_recording = False
+        self.expected_depth = 0
+        self.rows = Rows(strings, options.first_step)
+        self.values = Values(self.rows, variable_name, options.keep_data)
+        self.modules = Modules(strings, self.values)
+        self.sources = Sources(strings, sink.write_note, options.keep_source)
+        self.sites = Sites(self.sources, self.modules)
+        self.marks = Marks(self.rows, self.values, self.modules)
+        self.evidence = Evidence(self.rows, self.values, options, self.report_remark)
+        self.autograd = Autograd(self)
+        self.optimizers = Optimizers(self)
+        self.steps = Steps(self.end_step, lambda: self.autograd.depth > 0)
+        self._mode = Mode(Observer(self).handle)
+        self._thread = get_ident()
+        self._messages: set[str] = set()
+        self._has_warned = False
+        self._noted_error: int | None = None  # its id, since its traceback holds the step's tensors
+        _sessions.add(self)
+        stats.announce_backend()
+        self.safely(self._write_setup)
+
+    def attach(self) -> None:
+        """Starts seeing ops, on this thread."""
+        self._thread = get_ident()
+        self.values.distrust()
+        self.autograd.install()
+        self.optimizers.install()
+        self._mode.__enter__()
+        self.is_recording = True
+
+    def detach(self) -> None:
+        """Leaves no hook or patch behind."""
+        self.is_recording = False
+        self._mode.leave()
+        self.optimizers.remove()
+        self.autograd.remove()
+
+    def sees_this_thread(self) -> bool:
+        """Another thread's training is not recorded, but autograd's own workers are."""
+        return self.is_recording and (get_ident() == self._thread or self._mode.is_active())
+
+    @never_compiled
+    def safely(self, action: Callable[..., object], *args: Any) -> None:
+        """Runs the recorder's own code so that neither its ops nor its errors reach the run."""
+        try:
+            with self.lock, Unobserved():
+                action(*args)
+        except Exception as error:
+            self.report_fault(error)
+
+    def report_fault(self, error: Exception) -> None:
+        if os.environ.get("NANANALYZE_TRACEBACK"):
+            traceback.print_exception(error)
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        self.report_gap(f"the recorder failed in step {self.rows.step} ({reason})", once_for=reason)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"the recorder failed ({reason}); training goes on, and the trace will have a gap")
+
+    def report_gap(self, message: str, once_for: str | None = None) -> None:
+        """Notes something that the trace lacks and that could change an answer."""
+        self._report("gap", message, once_for or message)
+
+    def report_remark(self, message: str) -> None:
+        self._report("remark", message, message)
+
+    def _report(self, kind: str, message: str, key: str) -> None:
+        if key not in self._messages and len(self._messages) < _MAX_MESSAGES:
+            self._messages.add(key)
+            self.sink.write_note(kind, {"message": message})
+
+    def give_name(self, target: torch.Tensor | torch.nn.Module, name: str) -> None:
+        if isinstance(target, torch.nn.Module):
+            self.modules.give_name(target, name)
+            return
+        is_parameter = isinstance(target, torch.nn.Parameter)
+        flags = ValueFlag.NAMED | ValueFlag.PARAMETER if is_parameter else ValueFlag.NAMED
+        self.values.give_name(target, self.strings.id_of(name), flags)
+        node: Any = target.grad_fn
+        facts = {
+            "name": name,
+            "value": self.values.read(target).index,
+            "requires_grad": target.requires_grad,
+            "leaf": target.is_leaf,
+            "sequence": None if node is None else node._sequence_nr(),
+            "slot": target.output_nr,
+        }
+        self.rows.add_note("name", self.rows.op_count, facts)
+
+    def flush(self) -> None:
+        self.sink.write_rows(self.rows.step, self.rows.take())
+
+    def end_step(self, flags: int = 0) -> None:
+        self.safely(self.marks.add_model_tensors)
+        looks_bad = self.marks.step_looks_bad
+        self.evidence.end_step(looks_bad)
+        self.flush()
+        self.sink.commit(self.rows.step, flags, looks_bad)
+        self.begin_step(self.rows.step + 1)
+
+    def begin_step(self, number: int) -> None:
+        self.rows.begin(number)
+        self.values.begin_step()
+        self.marks.begin_step()
+        self.steps.begin_step()
+        self.autograd.end_step()
+
+    def note_raised(self, error: BaseException) -> None:
+        """Ends a step that raised. The program may catch the error and go on."""
+        self._noted_error = id(error)
+        self._write_exception(error)
+        self.end_step(StepFlag.RAISED)
+
+    def close(self, error: BaseException | None) -> None:
+        """Writes what is left. Call after `detach`."""
+        if error is not None and id(error) != self._noted_error:
+            self.safely(self._write_exception, error)
+        rows, flags = self.rows, StepFlag(0) if error is None else StepFlag.RAISED
+        if self.steps.did_work or rows.op_count:
+            is_tail = not self.steps.did_work and rows.step > self.options.first_step
+            self.safely(self.end_step, flags | StepFlag.TAIL if is_tail else flags)
+        self.safely(self._write_setup)  # again, since a script sets its seeds and flags after it has started
+        self.values.close()
+
+    def _write_setup(self) -> None:
+        self.sink.write_note("setup", describe_setup() | {"options": self.options.describe()})
+
+    def _write_exception(self, error: BaseException) -> None:
+        facts = {
+            "type": type(error).__name__,
+            "message": traceback.format_exception_only(error)[-1].partition(": ")[2].strip()[:2000],
+            "step": self.rows.step,
+            "stack": self.sources.stack_id(list(traceback.walk_tb(error.__traceback__))),
+        }
+        self.sink.write_note("exception", facts)
+
+
+def _stop_in_child() -> None:
+    """A forked DataLoader worker inherits the mode and the hooks, and perhaps a lock that no thread will release."""
+    for session in _sessions:
+        session.is_recording = False
+        session.lock = RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

@@ -1,0 +1,15 @@
+"""How the recorder speaks to the user while their training runs."""
+
+import sys
+import warnings
+
+
+class RecorderWarning(UserWarning):
+    """The recorder could not do all that it was asked. Training is not affected."""
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(f"nananalyze: {message}", RecorderWarning, stacklevel=2)
+    except RecorderWarning as warning:  # `-W error` must not turn a fault of ours into the end of the run
+        print(warning, file=sys.stderr)

@@ -1,0 +1,153 @@
+"""The public ways to record a run."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch
+
+from recorder.capture.rows import Strings
+from recorder.capture.session import Session
+from recorder.options import Options, require_count
+from recorder.sink import Sink
+
+Result = TypeVar("Result")
+Nameable = TypeVar("Nameable", bound=torch.Tensor | torch.nn.Module)
+
+_active: "Recorder | None" = None
+
+
+class Recorder:
+    """Records every op inside its `with` block to `path`. docs/recording.md lists the options.
+
+    >>> with Recorder("run.h5") as rec:
+    ...     for batch in loader:
+    ...         with rec.step():
+    ...             train(batch)
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        self._options = Options.from_keywords(options)
+        self.path = Path(path)
+        self._session: Session | None = None
+        self._in_step = False
+        self._process = os.getpid()
+
+    def __enter__(self) -> "Recorder":
+        global _active
+        if (outer := _current()) is not None:
+            raise RuntimeError(f"already recording to {outer.path}: recorders cannot be nested")
+        strings = Strings()
+        sink = Sink(self.path, strings, self._options)
+        self._process = os.getpid()
+        self._session = Session(sink, strings, self._options)
+        self._session.attach()
+        _active = self
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        global _active
+        session, self._session, _active = self._require_session(), None, None
+        try:
+            session.detach()
+            session.close(None if isinstance(error, SystemExit) and not error.code else error)
+        finally:
+            session.sink.close()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Makes the block exactly one step. Ops between two blocks belong to the later one."""
+        session = self._require_session()
+        if self._in_step:
+            raise RuntimeError("already inside a step: steps cannot be nested")
+        session.safely(session.steps.enter_explicit_step)
+        self._in_step = True
+        try:
+            yield
+        except BaseException as error:
+            session.safely(session.note_raised, error)
+            raise
+        else:
+            session.safely(session.end_step)
+        finally:
+            self._in_step = False
+
+    def name(self, target: Nameable, name: str) -> Nameable:
+        """Gives a tensor or a module a name to show, and returns it."""
+        _check_naming(target, name)
+        session = self._require_session()
+        session.safely(session.give_name, target, name)
+        return target
+
+    def _run_step(self, step_fn: Callable[[], Result]) -> Result:
+        session = self._require_session()
+        with self.step():
+            result = step_fn()
+            session.safely(session.marks.add_result, result)
+        return result
+
+    def _require_session(self) -> Session:
+        if self._session is None:
+            raise RuntimeError("not recording: use the recorder inside its `with` block")
+        return self._session
+
+
+def record(step_fn: Callable[[], Result], path: str | os.PathLike[str], steps: int = 1, **options: Any) -> Result:
+    """Calls `step_fn()` `steps` times under a `Recorder`, and returns its last result."""
+    if not callable(step_fn):
+        raise TypeError(f"`step_fn` must be a function that runs one step, not {type(step_fn).__name__}")
+    require_count("steps", steps, least=1)
+    with Recorder(path, **options) as recorder:
+        for _ in range(steps - 1):
+            recorder._run_step(step_fn)
+        return recorder._run_step(step_fn)
+
+
+@contextmanager
+def step() -> Iterator[None]:
+    """`Recorder.step` of the running recorder. Does nothing when there is none, so it can stay in the code."""
+    recorder = _current()
+    if recorder is None:
+        yield
+    else:
+        with recorder.step():
+            yield
+
+
+def name(target: Nameable, name: str) -> Nameable:
+    """`Recorder.name` of the running recorder. Does nothing when there is none, so it can stay in the code."""
+    if torch.compiler.is_compiling():
+        return target
+    _check_naming(target, name)
+    recorder = _current()
+    return target if recorder is None else recorder.name(target, name)
+
+
+@contextmanager
+def expected() -> Iterator[None]:
+    """An inf or nan born in the block is intended, like a mask. Does nothing when no recorder runs."""
+    recorder = None if torch.compiler.is_compiling() else _current()
+    if recorder is None:
+        yield
+        return
+    session = recorder._require_session()
+    session.expected_depth += 1
+    try:
+        yield
+    finally:
+        session.expected_depth -= 1
+
+
+def _current() -> Recorder | None:
+    """A forked worker inherits its parent's recorder, but records nothing."""
+    return _active if _active is not None and _active._process == os.getpid() else None
+
+
+def _check_naming(target: object, name: object) -> None:
+    if not isinstance(target, torch.Tensor | torch.nn.Module) or not isinstance(name, str) or not name:
+        raise TypeError(f"`name` takes a tensor or a module, then a text; got {type(target).__name__} and {name!r}")
