@@ -1,0 +1,127 @@
+"""The report's finding, gradient flow and comparison."""
+
+from collections.abc import Sequence
+
+from analyzer.findings.diff.answer import Diff, Parting
+from analyzer.findings.first_bad.answer import Source
+from analyzer.findings.grads.answer import Grads, Parameter
+from analyzer.findings.report import Report
+from analyzer.render.report.blocks import Block, Budget, figure, line_of, op_title, paragraph, row, source, table
+from analyzer.render.report.timeline import chart
+from analyzer.words import contents, counted, form, op_at
+
+
+def finding(report: Report, budget: Budget) -> list[Block]:
+    found, culprit = report.first_bad, report.first_bad.culprit
+    blocks = [paragraph(gap, "warn", "gap") for gap in budget.first(found.gaps, 20, "gaps", "info")]
+    if culprit:
+        blocks += [paragraph(culprit.explanation, "lead"), *source(culprit.op, report.sources, "bad")]
+        blocks += [paragraph(fact, "fact") for fact in budget.first(culprit.evidence, 20, "facts", "first-bad")]
+    if found.harm:
+        harm = found.harm
+        what = "the loss" if harm.role == "loss" else f"{harm.role} `{harm.name}`"
+        blocks.append(paragraph(f"reached {what} in step {harm.step}", "fact"))
+    blocks += [paragraph(remark, "fact") for remark in budget.first(found.remarks, 20, "remarks", "first-bad")]
+    if culprit and culprit.remedy:
+        blocks.append(paragraph(culprit.remedy, "help", "help"))
+    path = (
+        row(op.id, op_title(op), line_of(op.location), op.module or "", op=budget.link(op))
+        for op in budget.first(found.path, 200, "ops on the path", "first-bad --json")
+    )
+    blocks += table("Path from culprit to harm", ("id", "op", "line", "module"), path, closed=True)
+    blocks += _sources("Other harmful sources", found.others, budget)
+    blocks += _sources("Harmless inf and nan", found.harmless, budget)
+    return blocks or [paragraph("No op made an inf or a nan.")]
+
+
+def _sources(title: str, sources: Sequence[Source], budget: Budget) -> list[Block]:
+    rows = (
+        row(made.op.id, made.kind, op_at(made.op), made.explanation, op=budget.link(made.op))
+        for made in budget.first(sources, 200, title.lower(), "first-bad --all")
+    )
+    return table(title, ("id", "kind", "op", "why"), rows, closed=True)
+
+
+def gradients(grads: Grads, budget: Budget) -> list[Block]:
+    if not grads.parameters:
+        return [paragraph("The trace holds no parameter and no named tensor.")]
+    troubled = [parameter for parameter in grads.parameters if parameter.status != "ok"]
+    troubled.sort(key=lambda parameter: parameter.status == "frozen")
+    healthy = [parameter for parameter in grads.parameters if parameter.status == "ok"]
+    blocks = [
+        paragraph(f"Gradients reach {len(healthy):,} of {counted(len(grads.parameters), 'tensor')} in good order.")
+    ]
+    if grads.trend:
+        blocks.append(paragraph(f"gradients are {grads.trend} on their way back to the first layer", "warn", "trend"))
+    blocks += [paragraph(remark, "fact") for remark in budget.first(grads.remarks, 20, "remarks on gradients", "grads")]
+    columns = ("name", "status", "tensor", "gradient norm", "why", "line")
+    rows = map(_parameter_row, budget.first(troubled, 500, "tensors that do not learn", "grads"))
+    blocks += table("Not learning", columns, rows)
+    if grads.layers:
+        bars = [(layer.name, layer.gradient_rms, figure(layer.gradient_rms)) for layer in grads.layers]
+        title = f"Gradient rms by layer in step {grads.layers_step}, first layer on top (log scale)"
+        blocks.append({"type": "bars", "title": title, "bars": budget.first(bars, 500, "layers", "grads")})
+    rows = map(_parameter_row, budget.first(healthy, 500, "tensors that learn", "grads --json"))
+    return blocks + table("Learning", columns, rows, closed=True)
+
+
+def _parameter_row(parameter: Parameter) -> Block:
+    reason = parameter.reason
+    return row(
+        parameter.name,
+        parameter.status,
+        f"{parameter.dtype} {list(parameter.shape)}",
+        figure(parameter.gradient_norm),
+        "; ".join(filter(None, (reason.explanation, reason.remedy))) if reason else "",
+        line_of(reason.location if reason else None),
+        style="carries" if parameter.status == "non-finite" else "",
+    )
+
+
+def comparison(diff: Diff, report: Report, budget: Budget) -> list[Block]:
+    blocks = [paragraph(f"a is {diff.paths[0]} and b is {diff.paths[1]}", "faint")]
+    blocks += [paragraph(gap, "warn", "gap") for gap in budget.first(diff.gaps, 20, "gaps of the two runs", "diff")]
+    if diff.first:
+        blocks += _parting(diff.first, report, budget)
+    else:
+        meanings = {"same": "every value is bitwise equal", "close": "rounding explains every difference"}
+        blocks.append(
+            paragraph(meanings.get(diff.verdict, "no difference in what could be compared"), "lead", diff.verdict)
+        )
+    blocks += [paragraph(remark, "fact") for remark in budget.first(diff.remarks, 20, "remarks on the runs", "diff")]
+    changes = budget.first(diff.setup, 50, "differences in set-up", "diff")
+    blocks += table("Set-up", ("", "a", "b"), (row(change.name, str(change.a), str(change.b)) for change in changes))
+    lines = [
+        row(f"{file.replace(chr(92), '/').rpartition('/')[2]}:{at}", run, text, style="code")
+        for change in diff.source
+        for run, file, start, texts in (
+            ("a", change.file_a, change.line_a, change.removed),
+            ("b", change.file_b, change.line_b, change.added),
+        )
+        for at, text in enumerate(texts, start)
+    ]
+    blocks += table("Source that differs", ("line", "run", ""), budget.first(lines, 200, "changed lines", "diff"))
+    series = {name: [getattr(step, name) for step in diff.by_step] for name in ("loss", "gradients", "parameters")}
+    if len(diff.by_step) > 1:
+        blocks += chart("Relative distance between the runs", [step.step for step in diff.by_step], series, budget)
+    bars = [
+        (f"{part.module or 'no module'} ({part.phase})", part.distance, figure(part.distance))
+        for part in diff.by_module
+    ]
+    if any(part.distance for part in diff.by_module):
+        title = f"Relative distance by module, from step {diff.by_module[0].step} (log scale)"
+        blocks.append({"type": "bars", "title": title, "bars": budget.first(bars, 300, "module distances", "diff")})
+    return blocks
+
+
+def _parting(first: Parting, report: Report, budget: Budget) -> list[Block]:
+    where = f"step {first.step}, {first.phase} ({first.reason}): {first.explanation}"
+    blocks = [paragraph(where, "lead", "different"), *(source(first.a, report.sources, "parts") if first.a else ())]
+    blocks += [paragraph(fact, "fact") for fact in budget.first(first.evidence, 20, "facts about the runs", "diff")]
+    rows = [row("op", *(op_at(op) if op else "none" for op in (first.a, first.b)), op=budget.link(first.a))]
+    arguments = budget.first(first.arguments, 20, "changed arguments", "diff")
+    rows += [row(change.name, str(change.a), str(change.b)) for change in arguments]
+    if first.values:
+        values = (first.values.a, first.values.b)
+        rows.append(row(first.values.label, *(f"{form(v)}: {contents(v)}" if v else "none" for v in values)))
+    return blocks + table("Where they part", ("", "a", "b"), rows)
