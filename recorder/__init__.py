@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from recorder.debugging import debug_inf_nan
     from recorder.messages import RecorderWarning
     from recorder.recording import Recorder, expected, name, record, step
     from recorder.tracefile.errors import TraceError
 
-__all__ = ["Recorder", "RecorderWarning", "TraceError", "expected", "name", "record", "step"]
+__all__ = ["Recorder", "RecorderWarning", "TraceError", "debug_inf_nan", "expected", "name", "record", "step"]
 
-_HOMES = {"RecorderWarning": "messages", "TraceError": "tracefile.errors"}
+_HOMES = {"RecorderWarning": "messages", "TraceError": "tracefile.errors", "debug_inf_nan": "debugging"}
 
 
 def __getattr__(attribute: str) -> Any:

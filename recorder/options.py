@@ -1,14 +1,20 @@
 """The options of a recording, checked before anything runs."""
 
 import difflib
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+RESPONSES = ("raise", "continue", "skip", "pdb")
+MIN_FILE_BYTES = 1 << 20
+
+AnyOptions = TypeVar("AnyOptions", bound="Options")
 
 
 @dataclass(frozen=True)
 class Options:
-    """docs/recording.md explains each one."""
+    """docs/recording.md and docs/long-runs.md explain each one."""
 
     overwrite: bool = False
     first_step: int = 0
@@ -17,9 +23,17 @@ class Options:
     tensor_budget: int = 64 << 20
     keep_source: bool = True
     keep_data: bool = True
+    eager: bool = False
+    on_bad: str | Callable[..., object] = "continue"
+    above: float | None = None
+    break_at: str | None = None
+    keep_last: int | None = None
+    window: tuple[int, int | None] | None = None  # the first step to record, and the first not to
+    every: int = 1
+    max_bytes: int | None = None
 
     @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+    def from_keywords(cls: type[AnyOptions], keywords: dict[str, Any]) -> AnyOptions:
         known = [field.name for field in fields(cls)]
         for name in keywords.keys() - known:
             nearest = difflib.get_close_matches(name, known, n=1)
@@ -28,7 +42,7 @@ class Options:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        for name in ("overwrite", "keep_source", "keep_data"):
+        for name in ("overwrite", "keep_source", "keep_data", "eager"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
         for name in ("first_step", "tensor_budget"):
@@ -37,9 +51,42 @@ class Options:
             object.__setattr__(self, name, _patterns(name, getattr(self, name)))
         if (self.save_ops or self.save_modules) and not self.keep_data:
             raise ValueError("`save_ops` and `save_modules` save data, which `keep_data=False` forbids")
+        require_count("every", self.every, least=1)
+        for name, least in (("keep_last", 0), ("max_bytes", MIN_FILE_BYTES)):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least=least)
+        object.__setattr__(self, "window", _window(self.window))
+        self._check_responses()
+
+    def _check_responses(self) -> None:
+        if not callable(self.on_bad) and self.on_bad not in RESPONSES:
+            raise ValueError(f"`on_bad` must be one of {', '.join(RESPONSES)} or a function, not {self.on_bad!r}")
+        if self.above is not None:
+            if not isinstance(self.above, int | float) or isinstance(self.above, bool):
+                raise TypeError(f"`above` must be a number, not {self.above!r}")
+            if not self.above > 0:
+                raise ValueError(f"`above` must be more than 0, not {self.above}")
+        if self.break_at is not None:
+            if not isinstance(self.break_at, str) or not re.fullmatch("[0-9]+:[0-9]+", self.break_at):
+                raise ValueError(f"`break_at` must be an op id such as '412:37', not {self.break_at!r}")
+            if (op := self.break_op) and op[0] < self.first_step:
+                raise ValueError(f"`break_at` names step {op[0]}, but `first_step` is {self.first_step}")
+
+    @property
+    def break_op(self) -> tuple[int, int] | None:
+        """`break_at` as the step and the op's index."""
+        step, _, index = (self.break_at or "").partition(":")
+        return (int(step), int(index)) if index else None
+
+    def records(self, step: int) -> bool:
+        if self.break_at and (op := self.break_op) and op[0] == step:
+            return True
+        start, stop = self.window or (0, None)
+        return start <= step and (stop is None or step < stop) and (step - start) % self.every == 0
 
     def describe(self) -> dict[str, Any]:
-        return asdict(self)
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return given | ({"on_bad": "function"} if callable(self.on_bad) else {})
 
 
 def require_count(name: str, given: object, *, least: int) -> None:
@@ -47,6 +94,20 @@ def require_count(name: str, given: object, *, least: int) -> None:
         raise TypeError(f"`{name}` must be a whole number, not {given!r}")
     if given < least:
         raise ValueError(f"`{name}` must be at least {least}, not {given}")
+
+
+def _window(given: object) -> tuple[int, int | None] | None:
+    if given is None:
+        return None
+    if isinstance(given, range) and given.step == 1:
+        given = (given.start, given.stop)
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise TypeError(f"`window` must be (start, stop) or (start, None), not {given!r}")
+    start, stop = given
+    require_count("window[0]", start, least=0)
+    if stop is not None:
+        require_count("window[1]", stop, least=start + 1)
+    return start, stop
 
 
 def _patterns(name: str, given: object) -> tuple[str, ...]:

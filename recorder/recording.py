@@ -34,6 +34,7 @@ class Recorder:
         self.path = Path(path)
         self._session: Session | None = None
         self._in_step = False
+        self._is_closed = False
         self._process = os.getpid()
 
     def __enter__(self) -> "Recorder":
@@ -43,6 +44,7 @@ class Recorder:
         strings = Strings()
         sink = Sink(self.path, strings, self._options)
         self._process = os.getpid()
+        self._is_closed = False
         self._session = Session(sink, strings, self._options)
         self._session.attach()
         _active = self
@@ -51,21 +53,42 @@ class Recorder:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        global _active
-        session, self._session, _active = self._require_session(), None, None
         try:
-            session.detach()
+            self.close(error)
+        finally:
+            self._session = None
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Saves what is held and seals the trace; `error` is noted as what ended the run.
+
+        It may be called again, and from a signal handler. The rest of the `with` block runs unrecorded.
+        """
+        global _active
+        if (session := self._session) is None:
+            return
+        session.detach()
+        if self._is_closed:
+            return
+        self._is_closed, _active = True, None
+        try:
             session.close(None if isinstance(error, SystemExit) and not error.code else error)
         finally:
             session.sink.close()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        """Makes the block exactly one step. Ops between two blocks belong to the later one."""
+    def step(self, number: int | None = None) -> Iterator[None]:
+        """Makes the block exactly one step. Ops between two blocks belong to the later one.
+
+        `number` is the step's own number, which later steps count on from. Numbers only go up: a lower one is ignored.
+        """
         session = self._require_session()
         if self._in_step:
             raise RuntimeError("already inside a step: steps cannot be nested")
+        if number is not None:
+            require_count("number", number, least=0)
         session.safely(session.steps.enter_explicit_step)
+        if number is not None:
+            session.safely(session.renumber, number)
         self._in_step = True
         try:
             yield
@@ -84,12 +107,16 @@ class Recorder:
         session.safely(session.give_name, target, name)
         return target
 
-    def _run_step(self, step_fn: Callable[[], Result]) -> Result:
+    def result(self, result: Result) -> Result:
+        """Marks the running step's loss (a tensor, a number, or a mapping or tuple of them), and returns it."""
         session = self._require_session()
-        with self.step():
-            result = step_fn()
+        if session.is_recording:
             session.safely(session.marks.add_result, result)
         return result
+
+    def _run_step(self, step_fn: Callable[[], Result]) -> Result:
+        with self.step():
+            return self.result(step_fn())
 
     def _require_session(self) -> Session:
         if self._session is None:

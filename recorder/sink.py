@@ -1,13 +1,14 @@
 """Takes a recording's rows and notes to its file."""
 
 import os
-import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from recorder.capture.rows import Strings, to_json
 from recorder.messages import warn
 from recorder.options import Options
+from recorder.ranks import new_run_id, this_rank
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.journal import JournalWriter
 from recorder.tracefile.progress import progress_bar
@@ -16,8 +17,10 @@ from recorder.tracefile.seal import seal
 
 class Sink:
     def __init__(self, path: str | os.PathLike[str], strings: Strings, options: Options) -> None:
-        header = {"run_id": uuid.uuid4().hex, "rank": 0, "world_size": 1}
-        self._journal = JournalWriter(path, header, overwrite=options.overwrite)
+        self.rank = rank = this_rank()
+        self.run_id = new_run_id(rank, Path(path))
+        header = {"run_id": self.run_id, "rank": rank.number, "world_size": rank.world_size}
+        self._journal = JournalWriter(rank.path_of(Path(path)), header, overwrite=options.overwrite)
         self._strings = strings
         self._process = os.getpid()
         self.path = self._journal.path

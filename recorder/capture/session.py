@@ -41,6 +41,7 @@ class Session:
         self.options = options
         self.lock = RLock()  # autograd runs a thread for each device
         self.is_recording = False
+        self.is_closed = False
         self.expected_depth = 0
         self.rows = Rows(strings, options.first_step)
         self.values = Values(self.rows, variable_name, options.keep_data)
@@ -53,6 +54,9 @@ class Session:
         self.optimizers = Optimizers(self)
         self.steps = Steps(self.end_step, lambda: self.autograd.depth > 0)
         self._mode = Mode(Observer(self).handle)
+        self._stance: Any = None
+        self._is_flushing = False
+        self._has_flushed = False  # whether a part of this step has left `rows`
         self._thread = get_ident()
         self._messages: set[str] = set()
         self._has_warned = False
@@ -67,15 +71,21 @@ class Session:
         self.values.distrust()
         self.autograd.install()
         self.optimizers.install()
+        if self.options.eager:
+            self._stance = torch.compiler.set_stance("force_eager")
         self._mode.__enter__()
         self.is_recording = True
 
     def detach(self) -> None:
-        """Leaves no hook or patch behind."""
+        """Leaves no hook or patch behind. Called from inside an op or a backward pass, it needs a second call."""
         self.is_recording = False
-        self._mode.leave()
         self.optimizers.remove()
         self.autograd.remove()
+        if torch._C._current_graph_task_id() == -1:  # the engine would put the mode back
+            self._mode.leave()
+        if self._stance is not None:
+            stance, self._stance = self._stance, None
+            stance.__exit__(None, None, None)
 
     def sees_this_thread(self) -> bool:
         """Another thread's training is not recorded, but autograd's own workers are."""
@@ -84,6 +94,8 @@ class Session:
     @never_compiled
     def safely(self, action: Callable[..., object], *args: Any) -> None:
         """Runs the recorder's own code so that neither its ops nor its errors reach the run."""
+        if self.is_closed:
+            return
         try:
             with self.lock, Unobserved():
                 action(*args)
@@ -91,6 +103,8 @@ class Session:
             self.report_fault(error)
 
     def report_fault(self, error: Exception) -> None:
+        if self.is_closed:  # a signal handler closed the trace under the code that it interrupted
+            return
         if os.environ.get("NANANALYZE_TRACEBACK"):
             traceback.print_exception(error)
         reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
@@ -130,7 +144,9 @@ class Session:
         self.rows.add_note("name", self.rows.op_count, facts)
 
     def flush(self) -> None:
+        self._is_flushing = self._has_flushed = True
         self.sink.write_rows(self.rows.step, self.rows.take())
+        self._is_flushing = False
 
     def end_step(self, flags: int = 0) -> None:
         self.safely(self.marks.add_model_tensors)
@@ -142,10 +158,15 @@ class Session:
 
     def begin_step(self, number: int) -> None:
         self.rows.begin(number)
+        self._has_flushed = False
         self.values.begin_step()
         self.marks.begin_step()
         self.steps.begin_step()
         self.autograd.end_step()
+
+    def renumber(self, number: int) -> None:
+        if number > self.rows.step and not self._has_flushed:
+            self.rows.step = number
 
     def note_raised(self, error: BaseException) -> None:
         """Ends a step that raised. The program may catch the error and go on."""
@@ -158,10 +179,11 @@ class Session:
         if error is not None and id(error) != self._noted_error:
             self.safely(self._write_exception, error)
         rows, flags = self.rows, StepFlag(0) if error is None else StepFlag.RAISED
-        if self.steps.did_work or rows.op_count:
+        if (self.steps.did_work or rows.op_count) and not self._is_flushing:
             is_tail = not self.steps.did_work and rows.step > self.options.first_step
             self.safely(self.end_step, flags | StepFlag.TAIL if is_tail else flags)
         self.safely(self._write_setup)  # again, since a script sets its seeds and flags after it has started
+        self.is_closed = True
         self.values.close()
 
     def _write_setup(self) -> None:
