@@ -203,7 +203,9 @@ def _smallest_divisor(call: Call) -> float:
     divisors = [value for value, name in zip(call.inputs, call.form.names, strict=True) if name in ("other", "tensor2")]
     if divisors:
         return min(value.measurement[3] if value.measurement else 0.0 for value in divisors)
-    return min(map(abs, call.scalars), default=float(call.form.arguments.get("other") or 0))
+    if call.scalars:
+        return min(map(abs, call.scalars))
+    return abs(float(call.form.arguments.get("other") or 0))
 
 
 def _classes_only(witness: dict[str, Any]) -> dict[str, Any]:
