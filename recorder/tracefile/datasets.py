@@ -69,7 +69,8 @@ class SealedFile:
                 self._check_sizes()
                 on_failure.pop_all()
         except _HDF5_ERRORS as error:
-            raise DamageError(f"HDF5 cannot read its structure: {files.reason(error)}") from error
+            detail = files.reason(error).strip("'").replace("Unable to synchronously", "HDF5 cannot")
+            raise DamageError(f"its structure is unreadable: {detail}") from error
 
     def close(self) -> None:
         self._file.close()
@@ -81,12 +82,12 @@ class SealedFile:
         return self._stored[dataset.name].chunk_rows
 
     def chunk(self, dataset: Dataset, index: int) -> NDArray[np.uint8]:
-        """A chunk's bytes, one row per row. The last chunk is padded."""
+        """A chunk's bytes, indexed by row, element and byte. The last chunk is padded."""
         stored = self._stored[dataset.name]
-        size = stored.chunk_rows * dataset.dtype.itemsize
+        size = stored.chunk_rows * dataset.row_size
         buffer = np.empty(size + size // 128 + 1024, np.uint8)  # zstd's worst case; h5py refuses a larger chunk
         try:
-            skipped_filters, packed = stored.id.read_direct_chunk((index * stored.chunk_rows,), out=buffer)
+            skipped_filters, packed = stored.id.read_direct_chunk(dataset.corner(index * stored.chunk_rows), out=buffer)
             frame = zstandard.get_frame_parameters(packed)
             if skipped_filters or not frame.has_checksum or frame.content_size != size:
                 raise ValueError("not the frame that a chunk should hold")
@@ -94,7 +95,9 @@ class SealedFile:
         except (*_HDF5_ERRORS, zstandard.ZstdError) as error:
             advice = "" if dataset.name in ("about", "steps") else "; `nananalyze repair` salvages the rest"
             raise DamageError(f"chunk {index} of its table `{dataset.name}` is unreadable{advice}") from error
-        return data.reshape(-1, stored.chunk_rows).T if dataset.shuffled else data.reshape(stored.chunk_rows, -1)
+        if dataset.shuffled:
+            return data.reshape(dataset.dtype.itemsize, stored.chunk_rows, -1).transpose(1, 2, 0)
+        return data.reshape(stored.chunk_rows, -1, dataset.dtype.itemsize)
 
     def _check_superblock(self, file: IO[bytes]) -> None:
         file.seek(0)
@@ -143,21 +146,23 @@ class SealedFile:
         if filters and filters != [SHUFFLE_FILTER] * dataset.shuffled + [ZSTD_FILTER]:
             raise self._refuse(dataset, f"uses the HDF5 filters {filters}, which are not the format's")
         shape = stored.shape
-        if shape is None or len(shape) != 1 or stored.dtype != dataset.dtype:
+        if not shape or shape[1:] != dataset.row_shape or stored.dtype != dataset.dtype:
             raise DamageError(f"its table `{dataset.name}` has the wrong columns")
         if not shape[0]:
             return _Stored(stored, 0, 1)
         if not filters:
             raise self._refuse(dataset, "is not stored in checksummed chunks")
-        (chunk_rows,) = options.get_chunk()
-        if not 0 < chunk_rows * dataset.dtype.itemsize <= limits.MAX_CHUNK_BYTES:
+        chunk_rows, *row_shape = options.get_chunk()
+        if tuple(row_shape) != dataset.row_shape:
+            raise self._refuse(dataset, "has chunks that split its rows")
+        if not 0 < chunk_rows * dataset.row_size <= limits.MAX_CHUNK_BYTES:
             raise self._refuse(dataset, f"has chunks over the limit of {limits.MAX_CHUNK_BYTES:,} bytes")
         if shape[0] > chunk_rows * self._size:
             raise self._refuse(dataset, "declares more chunks than the file has bytes, which is over the limit")
         return _Stored(stored, shape[0], chunk_rows)
 
     def _check_sizes(self) -> None:
-        sizes = {part.name: self.rows(part) * part.dtype.itemsize for parts in DATASETS.values() for part in parts}
+        sizes = {part.name: self.rows(part) * part.row_size for parts in DATASETS.values() for part in parts}
         tensor_bytes = sum(sizes[table] for table in limits.TENSOR_TABLES)
         limits.check_sizes(sum(sizes.values()) - tensor_bytes, tensor_bytes, self._size)
         for table, parts in DATASETS.items():

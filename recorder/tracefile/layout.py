@@ -1,6 +1,7 @@
 """Where each column of the schema lies in a sealed file."""
 
-from typing import Final, NamedTuple
+import math
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -14,26 +15,39 @@ TABLES: Final = {**STEP_TABLES, **RUN_TABLES, **INDEX_TABLES, "about": BYTES}
 
 
 class Dataset(NamedTuple):
-    """Adjacent columns of a table, stored as one compound dataset. One per column would cost 70 KB a file."""
+    """Columns of a table that are stored together. A dataset for every column would cost tens of KB a file."""
 
     name: str
-    dtype: np.dtype[np.void]
-    offset: int  # of its first column in the table's row
+    columns: tuple[str, ...]
+    dtype: np.dtype[Any]  # of an element
+    row_shape: tuple[int, ...]  # () if one compound element holds all the columns, otherwise an element for each
     shuffled: bool
 
+    @property
+    def row_size(self) -> int:
+        return self.dtype.itemsize * math.prod(self.row_shape)
 
-def _dataset(name: str, table: str, first: int, stop: int | None, *, shuffled: bool) -> Dataset:
-    columns = TABLES[table].descr
-    return Dataset(name, np.dtype(columns[first:stop]), np.dtype(columns[:first]).itemsize, shuffled)
+    def corner(self, row: int) -> tuple[int, ...]:
+        """The coordinates of a row's first element."""
+        return (row, 0) if self.row_shape else (row,)
+
+
+def _compound(name: str, table: str, columns: tuple[str, ...], *, shuffled: bool) -> Dataset:
+    return Dataset(name, columns, np.dtype([(column, TABLES[table][column]) for column in columns]), (), shuffled)
 
 
 def _datasets(table: str) -> tuple[Dataset, ...]:
+    columns = TABLES[table].names or ()
     if table != "summaries":
-        return (_dataset(table, table, 0, None, shuffled=TABLES[table] != BYTES),)
-    # A search for nan reads only the counts. The statistics stay row by row, so that a repeated summary is one match.
+        return (_compound(table, table, columns, shuffled=TABLES[table] != BYTES),)
+    # A search for nan reads only the counts. In the other two a row stays together (in each byte plane, if shuffled),
+    # so that zstd finds a summary that is repeated, as a parameter's is in the next step.
+    numbers = tuple(column for column in columns if TABLES[table][column].kind == "f")
+    counts = tuple(column for column in columns if TABLES[table][column].kind == "i")
     return (
-        _dataset("summaries", table, 0, 5, shuffled=True),
-        _dataset("summary_statistics", table, 5, None, shuffled=False),
+        _compound("summaries", table, counts, shuffled=True),
+        _compound("summary_fingerprints", table, ("fingerprint",), shuffled=False),
+        Dataset("summary_numbers", numbers, np.dtype("<f8"), (len(numbers),), shuffled=True),
     )
 
 

@@ -36,14 +36,22 @@ class BadChunk(NamedTuple):
 class _Column(NamedTuple):
     dataset: Dataset
     dtype: np.dtype[Any]
-    bytes_in_row: slice
+    element: int
+    bytes_in_element: slice
+
+
+def _locate(dataset: Dataset, name: str) -> _Column:
+    if dataset.dtype.fields is None:
+        return _Column(dataset, dataset.dtype, dataset.columns.index(name), slice(None))
+    dtype, offset = dataset.dtype.fields[name][:2]
+    return _Column(dataset, dtype, 0, slice(offset, offset + dtype.itemsize))
 
 
 _COLUMNS: Final = {
-    (table, name): _Column(dataset, dtype, slice(offset, offset + dtype.itemsize))
+    (table, name): _locate(dataset, name)
     for table, datasets in DATASETS.items()
     for dataset in datasets
-    for name, (dtype, offset, *_) in (dataset.dtype.fields or {}).items()
+    for name in dataset.columns
 }
 
 
@@ -91,7 +99,7 @@ class TraceFile:
 
     def column(self, table: str, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """A new array of the rows `[start:stop]`."""
-        dataset, dtype, bytes_in_row = _COLUMNS[table, name]
+        dataset, dtype, element, bytes_in_element = _COLUMNS[table, name]
         start, stop, _ = slice(start, stop).indices(self._file.rows(dataset))
         chunk_rows = self._file.chunk_rows(dataset)
         try:
@@ -99,7 +107,7 @@ class TraceFile:
             position = start
             while position < stop:
                 index, first = divmod(position, chunk_rows)
-                source = self._chunk(dataset, index)[first : first + stop - position, bytes_in_row]
+                source = self._chunk(dataset, index)[first : first + stop - position, element, bytes_in_element]
                 _copy_rows(source, result[position - start : position - start + len(source)])
                 position += len(source)
         except (DamageError, MemoryError):
@@ -124,7 +132,7 @@ class TraceFile:
 
     def bad_chunks(self, progress: Progress | None = None) -> Iterator[BadChunk]:
         datasets = [(table, dataset) for table, parts in DATASETS.items() for dataset in parts]
-        done, total = 0, sum(self._file.rows(dataset) * dataset.dtype.itemsize for _, dataset in datasets)
+        done, total = 0, sum(self._file.rows(dataset) * dataset.row_size for _, dataset in datasets)
         for table, dataset in datasets:
             rows, chunk_rows = self._file.rows(dataset), self._file.chunk_rows(dataset)
             for index, start in enumerate(range(0, rows, chunk_rows)):
@@ -132,8 +140,8 @@ class TraceFile:
                 try:
                     self._file.chunk(dataset, index)
                 except DamageError:
-                    yield BadChunk(table, dataset.dtype.descr[0][0], start, stop)
-                done += (stop - start) * dataset.dtype.itemsize
+                    yield BadChunk(table, dataset.columns[0], start, stop)
+                done += (stop - start) * dataset.row_size
                 if progress:
                     progress(done, total)
 

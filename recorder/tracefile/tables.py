@@ -18,6 +18,8 @@ from recorder.tracefile.schema import FORMAT_NAME, FORMAT_VERSION
 
 _CHUNK_BYTES: Final = 2 << 20
 _LEVEL: Final = 3
+# In the bytes of floats, a short match is chance and costs more than it saves.
+_NUMBER_SETTINGS: Final = zstandard.ZstdCompressionParameters.from_level(_LEVEL, min_match=7, write_checksum=True)
 _LIBVER: Final = ("v110", "v110")  # the oldest HDF5 format whose metadata all has checksums
 
 
@@ -75,6 +77,7 @@ class TableWriter:
         self._file = file
         self._output = output
         self._compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
+        self._number_compressor = zstandard.ZstdCompressor(compression_params=_NUMBER_SETTINGS)
         self._pending = {table: bytearray() for table in TABLES}
         self._chunk_rows = {table: _CHUNK_BYTES // dtype.itemsize for table, dtype in TABLES.items()}
         self._chunk_bytes = {table: self._chunk_rows[table] * dtype.itemsize for table, dtype in TABLES.items()}
@@ -93,45 +96,53 @@ class TableWriter:
             self._write_chunk(table, pending, last=True)
 
     def _write_chunk(self, table: str, packed: bytearray, *, last: bool) -> None:
-        rows = np.frombuffer(packed, np.uint8).reshape(-1, TABLES[table].itemsize)
+        rows = np.frombuffer(packed, TABLES[table])
         start = self._rows[table]
         self._rows[table] = start + len(rows)
         for dataset in DATASETS[table]:
             if start:
-                self._stored[dataset.name].id.set_extent((self._rows[table],))
+                self._stored[dataset.name].id.set_extent((self._rows[table], *dataset.row_shape))
             else:
                 self._stored[dataset.name] = self._create(dataset, len(rows), growing=not last)
             if len(rows):
                 chunk = self._encode(dataset, rows, self._chunk_rows[table] if start else len(rows))
-                self._stored[dataset.name].id.write_direct_chunk((start,), chunk)
+                self._stored[dataset.name].id.write_direct_chunk(dataset.corner(start), chunk)
         self._output.check()
 
     def _create(self, dataset: Dataset, rows: int, *, growing: bool) -> h5py.Dataset:
+        shape = (rows, *dataset.row_shape)
         if not rows:
-            return self._file.create_dataset(dataset.name, (0,), dataset.dtype, track_times=False)
+            return self._file.create_dataset(dataset.name, shape, dataset.dtype, track_times=False)
         return self._file.create_dataset(
             dataset.name,
-            (rows,),
+            shape,
             dataset.dtype,
-            chunks=(rows,),
-            maxshape=(None if growing else rows,),  # a table of one chunk needs no chunk index
+            chunks=shape,
+            maxshape=(None, *dataset.row_shape) if growing else shape,  # a table of one chunk needs no chunk index
             shuffle=dataset.shuffled,
             compression=ZSTD_FILTER,
             allow_unknown_filter=True,
             track_times=False,
         )
 
-    def _encode(self, dataset: Dataset, rows: NDArray[np.uint8], chunk_rows: int) -> bytes:
+    def _encode(self, dataset: Dataset, rows: NDArray[np.void], chunk_rows: int) -> bytes:
         """Do what HDF5's filters would, so that writing needs no plugin."""
-        width = dataset.dtype.itemsize
-        own = rows[:, dataset.offset : dataset.offset + width]
-        if dataset.shuffled:
-            chunk = np.zeros((width, chunk_rows), np.uint8)
-            chunk[:, : len(rows)] = own.T
+        elements = np.zeros((chunk_rows, *dataset.row_shape), dataset.dtype)
+        if dataset.dtype == rows.dtype:
+            elements.view(np.uint8)[: rows.nbytes] = rows.view(np.uint8)
         else:
-            chunk = np.zeros((chunk_rows, width), np.uint8)
-            chunk[: len(rows)] = own
-        return self._compressor.compress(chunk.reshape(-1).data)
+            for index, column in enumerate(dataset.columns):
+                (elements[:, index] if dataset.row_shape else elements[column])[: len(rows)] = rows[column]
+        data = elements.reshape(-1).view(np.uint8)
+        if not dataset.shuffled:
+            return self._compressor.compress(data.data)
+        planes = np.ascontiguousarray(data.reshape(-1, dataset.dtype.itemsize).T)
+        if not dataset.row_shape:
+            return self._compressor.compress(planes.reshape(-1).data)
+        # Ending a block after each byte plane gives exponents and mantissas entropy codes of their own.
+        stream = self._number_compressor.compressobj(planes.size)
+        blocks = [stream.compress(plane.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes]
+        return b"".join((*blocks, stream.flush()))
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def test_salvage_keeps_exactly_the_steps_that_a_bad_chunk_did_not_touch(tmp_path
     truth = contents(path)
     with TraceFile(path) as trace:
         owners = trace.column("steps", "number").repeat(trace.column("steps", "summaries"))
-    rows = spoil_chunk(path, "summary_statistics", 1)
+    rows = spoil_chunk(path, "summary_numbers", 1)
     lost, damaged = sorted(set(owners[rows.start : rows.stop].tolist())), path.read_bytes()
     assert 0 < lost[0] < lost[-1] < 11
 

@@ -6,6 +6,7 @@ import pytest
 
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.journal import JournalWriter
+from recorder.tracefile.layout import DATASETS
 from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.schema import NO_ROW, STEP_TABLES, StepFlag
 from recorder.tracefile.seal import seal
@@ -82,9 +83,10 @@ def test_slices_across_chunks_match_numpy_and_stock_hdf5(tmp_path, table):
         for name in dtype.names:
             for start, stop in slices:
                 assert trace.column(table, name, start, stop).tobytes() == rows[name][start:stop].tobytes()
-        stored = stock[table][:]
-        for name in stored.dtype.names:
-            assert stored[name].tobytes() == rows[name].tobytes()
+        for dataset in DATASETS[table]:
+            stored = stock[dataset.name][:]
+            for index, name in enumerate(dataset.columns):
+                assert (stored[:, index] if stored.ndim == 2 else stored[name]).tobytes() == rows[name].tobytes()
 
 
 def test_changing_a_column_does_not_change_the_next_read(sealed):
