@@ -1,11 +1,11 @@
 import shlex
-import sys
 from pathlib import Path
 
 import click
 
 from analyzer.commands.one_op import check_writable, force_option, op_option, paths_and_op, target_argument
-from analyzer.commands.shared import EXIT_COULD_NOT_TELL, json_option, rank_option
+from analyzer.commands.shared import json_option, rank_option
+from analyzer.errors import AnalysisError
 
 
 @click.command("replay")
@@ -47,5 +47,5 @@ def command(
         write_script(finding.recipe, script)
         written = f"{files[0]} and {files[1]}; run it with `python {shlex.quote(str(script))}`"
         terminal.make_console(stderr=True).print(terminal.labelled("wrote", written))
-    if finding.reproduced is None:
-        sys.exit(EXIT_COULD_NOT_TELL)
+    elif script:
+        raise AnalysisError(f"{script} was not written: {finding.reason}")

@@ -34,7 +34,7 @@ def command(
         arrays = details.arrays()
         if not arrays:
             raise AnalysisError(
-                f"no tensor of op {op.id} was saved; record with `save_ops=[{op.operator.short_name + '*'!r}]`"
+                f"no tensor of op {op.id} was saved; record with `save_ops=[{op.operator.short_name!r}]`"
             )
         with save.open("wb") as file:
             np.savez_compressed(file, **arrays)  # type: ignore[arg-type]

@@ -87,7 +87,7 @@ def _witness(witness: dict[str, Any]) -> str:
     operands = [
         f"input{operand['input']} is {number(float(operand['number']))}"
         for operand in witness.get("operands", ())
-        if "number" in operand
+        if operand.get("number") is not None
     ]
     where = f", where {' and '.join(operands)}" if operands else ""
     return f"output{witness['output']} is {witness['result']} at {witness['index']}{where}"

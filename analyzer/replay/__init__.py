@@ -37,7 +37,9 @@ def replay(trace: Trace, op: Op | str) -> Replay:
     wider = [call.attempt(precision) for precision in _wider_precisions(op)] if not first.error else []
     cure = _cure(op, wider) if reproduced else None
     remarks = (*_circumstances(trace, call), *(_about_precision(op, wider, cure) if reproduced else ()))
-    return Replay(op, reproduced, reason, cure and cure.precision, (first, *wider), remarks, trace.gaps, recipe)
+    return Replay(
+        op, reproduced, reason, cure.precision if cure else None, (first, *wider), remarks, trace.gaps, recipe
+    )
 
 
 def _check_is_computation(op: Op) -> None:

@@ -65,7 +65,11 @@ def recipe_for(step: Step, op: Op) -> Recipe:
     if recipe := _from_witness(step, op):
         return recipe
     missing = [f"input{position}" for position, value in enumerate(op.inputs) if inputs[value.index] is None]
-    option = f"`save_ops=[{op.operator.short_name + '*'!r}]`"
+    option = f"`save_ops=[{op.operator.short_name!r}]`"
+    if step.trace.setup.get("options", {}).get("keep_data") is False:
+        option += " and without `keep_data=False`"
+    elif any(value.kinds for value in op.outputs):
+        option += " or a larger `tensor_budget`"
     raise CannotReplay(f"the trace does not hold {', '.join(missing[:4])} whole; record again with {option}")
 
 
@@ -97,7 +101,8 @@ def _from_witness(step: Step, op: Op) -> Recipe | None:
     if "pointwise" not in op.operator.traits or "random" in op.operator.traits:
         return None
     for note in step.notes("witness", op.index):
-        numbers = {found["input"]: float(found["number"]) for found in note.facts["operands"] if "number" in found}
+        known = (found for found in note.facts["operands"] if found.get("number") is not None)
+        numbers = {found["input"]: float(found["number"]) for found in known}
         inputs = tuple(filter(None, (_element(value, numbers.get(at)) for at, value in enumerate(op.inputs))))
         if len(inputs) == len(op.inputs):
             return Recipe(op, inputs, None, note.facts)

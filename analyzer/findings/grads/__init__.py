@@ -6,11 +6,9 @@ from typing import Literal
 
 from analyzer.findings.grads.answer import Grads, Layer, Parameter, Reason, Status
 from analyzer.findings.grads.layers import layers_of, trend_of
-from analyzer.findings.grads.norms import gradient_norm
 from analyzer.findings.grads.reasons import Reasons
 from analyzer.findings.grads.sightings import Sighting, Sightings
 from analyzer.trace import Trace
-from recorder.tracefile.schema import NO_ROW
 
 __all__ = ["Grads", "Layer", "Parameter", "Reason", "grads"]
 
@@ -65,8 +63,7 @@ class _Judge:
 
     def parameter(self, name: str, seen: list[Sighting]) -> Parameter:
         status, reason, shown = self._judge(seen)
-        step = self._reasons(shown.step).step
-        value = step.value(shown.value)
+        value = self._reasons(shown.step).step.value(shown.value)
         stands_for_weight = reason is not None and reason.slug == "not-leaf"
         return Parameter(
             name=name,
@@ -75,10 +72,10 @@ class _Judge:
             step=shown.step,
             shape=value.shape,
             dtype=value.dtype,
-            gradient_norm=None if shown.gradient == NO_ROW else gradient_norm(step, shown.gradient),
-            moved=_moved(seen) or (False if self._sightings.update_steps and _is_weight(seen) else None),
+            gradient_norm=shown.norm,
+            moved=self._moved(seen) or (False if self._sightings.update_steps and self._is_weight(seen) else None),
             optimizer=next((sighting.optimizer for sighting in seen if sighting.optimizer), None),
-            trainable=stands_for_weight or (_is_weight(seen) and any(sighting.requires_grad for sighting in seen)),
+            trainable=stands_for_weight or (self._is_weight(seen) and any(sighting.requires_grad for sighting in seen)),
         )
 
     def _judge(self, seen: list[Sighting]) -> _Judgement:
@@ -97,6 +94,8 @@ class _Judge:
             if sighting.content == "non-finite":
                 return "non-finite", self._reasons(sighting.step).non_finite(sighting), sighting
         useful = [sighting for sighting in counted if sighting.content == "some"]
+        if not useful and not self._reasons(counted[-1].step).is_in_graph(counted[-1]):
+            return self._without_gradient(wanted)  # the zeros are only what `zero_grad` left
         if not useful:
             return "zero", self._reasons(counted[-1].step).zero(counted[-1]), counted[-1]
         return self._with_gradient(seen, useful)
@@ -116,7 +115,7 @@ class _Judge:
             return "none" if reason else "ok", reason, last
         if reason := self._reasons(last.step).stale_copy(last):
             return "not-updated", reason, last
-        if _moved(seen) or not _is_weight(seen) or not self._sightings.update_steps or not last.fingerprints:
+        if self._moved(seen) or not self._is_weight(seen) or not self._sightings.update_steps or not last.fingerprints:
             return "ok", None, last
         updated = [sighting for sighting in useful if sighting.optimizer]
         if updated:
@@ -137,10 +136,11 @@ class _Judge:
         there = {name: sighting for name, seen in by_name.items() for sighting in seen if sighting.step == number}
         return number, layers_of(self._reasons(number), there)
 
+    def _moved(self, seen: Sequence[Sighting]) -> bool:
+        return self._is_weight(seen) and len(set().union(*(sighting.fingerprints for sighting in seen))) > 1
 
-def _moved(seen: Sequence[Sighting]) -> bool:
-    return _is_weight(seen) and len({fingerprint for sighting in seen for fingerprint in sighting.fingerprints}) > 1
-
-
-def _is_weight(seen: Sequence[Sighting]) -> bool:
-    return seen[-1].parameter or (seen[-1].leaf and seen[-1].requires_grad)
+    def _is_weight(self, seen: Sequence[Sighting]) -> bool:
+        """Whether it is meant to be trained, so not a batch or an activation."""
+        last = seen[-1]
+        is_lasting_leaf = last.leaf and last.requires_grad and last.storage == seen[0].storage
+        return last.parameter or (is_lasting_leaf and (last.declared or not self._sightings.update_steps))

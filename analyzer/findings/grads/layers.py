@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from analyzer.findings.grads.answer import Layer
-from analyzer.findings.grads.norms import gradient_norms
+from analyzer.findings.grads.norms import total_norm
 from analyzer.findings.grads.reasons import Reasons
 from analyzer.findings.grads.sightings import Sighting
 from analyzer.model import Value
@@ -17,8 +17,8 @@ _STEADY = 0.75  # the share of neighbouring layers that must follow the trend
 
 def layers_of(reasons: Reasons, sightings: Mapping[str, Sighting]) -> tuple[Layer, ...]:
     step = reasons.step
-    norms = gradient_norms(step)
-    uses = {name: reasons.first_use(sightings[name]) for name in norms if name in sightings}
+    norms = {name: found.norm for name, found in sightings.items() if found.norm is not None and found.leaf}
+    uses = {name: reasons.first_use(sightings[name]) for name in norms}
     members = defaultdict[str, list[tuple[float, Value]]](list)
     for name in sorted(uses, key=lambda name: len(step) if uses[name] is None else uses[name] or 0):
         members[name.rpartition(".")[0] or name].append((norms[name], step.value(sightings[name].value)))
@@ -29,7 +29,7 @@ def _layer(name: str, members: Sequence[tuple[float, Value]]) -> Layer:
     elements = sum(value.layout.numel for _, value in members)
     root = math.sqrt(max(elements, 1))
     weights = [value.summary.rms * math.sqrt(value.layout.numel) for _, value in members if value.summary]
-    gradient = math.nan if any(math.isnan(norm) for norm, _ in members) else math.hypot(*(norm for norm, _ in members))
+    gradient = total_norm([norm for norm, _ in members])
     return Layer(name, elements, gradient / root, math.hypot(*weights) / root if weights else None)
 
 

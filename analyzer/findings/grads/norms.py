@@ -1,13 +1,11 @@
 """The size of each gradient in a step, as the backward pass left it: before clipping, without the loss scale."""
 
 import math
+from collections.abc import Collection
 
-import numpy as np
-
+from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
 from analyzer.step import Step
-from recorder.tracefile.schema import NO_ROW, MarkFlag, Role
-
-AROUND_UPDATE = MarkFlag.BEFORE_UPDATE | MarkFlag.AFTER_UPDATE
+from recorder.tracefile.schema import NO_ROW, Role
 
 
 def loss_scale(step: Step) -> float:
@@ -19,34 +17,33 @@ def was_skipped(step: Step) -> bool:
     return any(note.facts.get("skipped") for note in step.notes("scaler"))
 
 
+class Norms:
+    """The 2-norms of a step's values."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._rms, self._nans = step.summary_column("rms"), step.summary_column("nan")
+        self._scale = loss_scale(step)
+
+    def of(self, value: int, *, scaled: bool) -> float | None:
+        step = self._step
+        if value == NO_ROW or step.summary_rows[value] == NO_ROW:
+            return None
+        if step.value_kinds[value]:
+            return math.nan if self._nans[value] else math.inf
+        numel = step.trace.texts.layout(step.column("values", "layout").item(value)).numel
+        return float(self._rms[value]) * math.sqrt(numel) / (self._scale if scaled else 1.0) if numel else 0.0
+
+
 def gradient_norms(step: Step) -> dict[str, float]:
     """The 2-norm of each measured gradient, by the name of its tensor."""
-    values, flags = step.column("marks", "value"), step.column("marks", "flags")
-    rows = np.flatnonzero((step.column("marks", "role") == Role.GRADIENT) & (values != NO_ROW))
-    rows = rows[step.summary_rows[values[rows]] != NO_ROW]
-    if not len(rows):
-        return {}
-    texts, scale, gradients = step.trace.texts, loss_scale(step), values[rows]
-    sizes = np.array([texts.layout(layout).numel for layout in step.column("values", "layout")[gradients].tolist()])
-    with np.errstate(over="ignore"):
-        norms = np.nan_to_num(step.summary_column("rms")[gradients]) * np.sqrt(sizes)
-    norms[step.value_kinds[gradients] != 0] = math.inf
-    norms[step.summary_column("nan")[gradients] > 0] = math.nan
-    after_backward, at_update = dict[str, float](), dict[str, float]()
-    for name, bits, norm in zip(
-        step.column("marks", "name")[rows].tolist(), flags[rows].tolist(), norms.tolist(), strict=True
-    ):
-        if not bits & AROUND_UPDATE:
-            after_backward[texts.name(name) or ""] = norm / scale
-        elif bits & MarkFlag.BEFORE_UPDATE:
-            at_update[texts.name(name) or ""] = norm
+    norms, at_update, after_backward = Norms(step), dict[str, float](), dict[str, float]()
+    for mark in mark_rows(step, Role.GRADIENT):
+        found = at_update if mark.flags & AROUND_UPDATE else after_backward
+        if (norm := norms.of(mark.value, scaled=found is after_backward)) is not None:
+            found[mark.name] = norm
     return at_update | after_backward
 
 
-def gradient_norm(step: Step, index: int) -> float | None:
-    value = step.value(index)
-    if value.summary is None:
-        return None
-    if value.kinds:
-        return math.nan if value.summary.nan else math.inf
-    return value.summary.rms * math.sqrt(value.layout.numel) / loss_scale(step) if value.layout.numel else 0.0
+def total_norm(norms: Collection[float]) -> float:
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)  # hypot would let an inf hide a nan

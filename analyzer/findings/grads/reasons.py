@@ -71,7 +71,7 @@ class Reasons:
         return Upstream(self.step)
 
     def first_use(self, sighting: Sighting) -> int | None:
-        return self._cuts.first_reader.get(self._value(sighting).storage)
+        return self._cuts.first_reader.get(sighting.storage)
 
     def _first_line(self, sighting: Sighting) -> Frame | None:
         index = self.first_use(sighting)
@@ -82,6 +82,9 @@ class Reasons:
 
     def _start(self, sighting: Sighting) -> int | None:
         return sighting.node if sighting.node != NO_ROW else self._upstream.collector(self._value(sighting))
+
+    def is_in_graph(self, sighting: Sighting) -> bool:
+        return self._start(sighting) is not None
 
     def _origin(self, sighting: Sighting, is_wrong: Test) -> Node | None:
         start = self._start(sighting)
@@ -102,7 +105,7 @@ class Reasons:
             return Reason("unused", "no op of the forward pass reads it", None, remedy)
         if fate.how != How.CONNECTED:
             return self._cut(fate)
-        if self._start(sighting) is None and (detach := self._cuts.detach_of(value)):
+        if not self.is_in_graph(sighting) and (detach := self._cuts.detach_of(value)):
             return self._cut(Fate(How.REWRAPPED, detach.index))
         explanation = "it feeds the loss, but no backward pass stored a gradient for it, as with `inputs=` or `grad()`"
         return Reason("not-requested", explanation, self._first_line(sighting))

@@ -7,11 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from analyzer.findings.grads.norms import AROUND_UPDATE, was_skipped
+from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
+from analyzer.findings.grads.norms import Norms, was_skipped
 from analyzer.step import Step
 from recorder.tracefile.schema import NO_ROW, MarkFlag, Role, ValueFlag
 
 Content = Literal["none", "zero", "non-finite", "some"]
+_CONTENTS = ("none", "zero", "some", "non-finite")
+_REQUIRES_GRAD, _NOT_LEAF, _AFTER_UPDATE = map(int, (MarkFlag.REQUIRES_GRAD, MarkFlag.NOT_LEAF, MarkFlag.AFTER_UPDATE))
 
 
 @dataclass(slots=True)
@@ -20,13 +23,15 @@ class Sighting:
 
     step: int
     value: int
+    storage: int
     requires_grad: bool
     backward: bool  # the step ran a backward pass
     skipped: bool  # by `GradScaler`
     leaf: bool = True
-    parameter: bool = True  # or else only named, or only a leaf of the graph
+    parameter: bool = True
+    declared: bool = True  # a parameter or named; any other leaf may be an input, as for a gradient penalty
     node: int = NO_ROW  # for a tensor that is not a leaf, the node that made it
-    gradient: int = NO_ROW
+    norm: float | None = None  # of its gradient
     content: Content = "none"
     content_at_update: Content = "none"
     optimizer: str | None = None
@@ -46,12 +51,10 @@ class Sightings:
     def add(self, step: Step) -> None:
         seen = _Step(step)
         self.backward_steps += seen.backward
-        self.update_steps += bool((step.column("marks", "flags") & int(AROUND_UPDATE)).any())
+        self.update_steps += bool((step.column("marks", "flags") & AROUND_UPDATE).any())
         found = seen.marked()
-        marked = {seen.storages[sighting.value] for sighting in found.values()}
         for name, sighting in self._named_in(seen):
-            if not sighting.leaf or seen.storages[sighting.value] not in marked:
-                found.setdefault(name, sighting)
+            found.setdefault(name, sighting)
         for name, sighting in found.items():
             self.by_name[name].append(sighting)
 
@@ -67,67 +70,76 @@ class Sightings:
 class _Step:
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.backward = bool(step.rows("nodes"))
+        self.backward = bool((step.column("marks", "role") == Role.ROOT).any())
         self.storages: list[int] = step.column("values", "storage").tolist()
+        self._norms = Norms(step)
         self._skipped = was_skipped(step)
         self._measured = step.summary_rows != NO_ROW
         self._fingerprints = step.summary_column("fingerprint")
         self._zero = self._measured & (step.value_peaks == 0)
 
     def _sighting(self, value: int, requires_grad: bool) -> Sighting:
-        return Sighting(self.step.number, value, requires_grad, self.backward, self._skipped)
+        return Sighting(self.step.number, value, self.storages[value], requires_grad, self.backward, self._skipped)
 
     def _content(self, value: int) -> Content:
         if value == NO_ROW:
             return "none"
         return "non-finite" if self.step.value_kinds[value] else "zero" if self._zero[value] else "some"
 
-    def _take_gradient(self, sighting: Sighting, value: int) -> None:
+    def _take_gradient(self, sighting: Sighting, value: int, *, scaled: bool = True) -> None:
         """Of several backward passes, the one that says most counts."""
-        order = ("none", "zero", "some", "non-finite")
-        if order.index(self._content(value)) >= order.index(sighting.content):
-            sighting.gradient, sighting.content = value, self._content(value)
+        content = self._content(value)
+        if _CONTENTS.index(content) >= _CONTENTS.index(sighting.content):
+            sighting.content, sighting.norm = content, self._norms.of(value, scaled=scaled)
 
     def _take_contents(self, sighting: Sighting, value: int) -> None:
         if self._measured[value]:
             sighting.fingerprints.add(int(self._fingerprints[value]))
 
-    def _marks(self, role: Role) -> Iterator[tuple[str, int, int, int, int]]:
-        rows = self.step.column("marks", "role") == role
-        columns = (self.step.column("marks", name)[rows].tolist() for name in _MARK_COLUMNS)
-        for name, value, flags, optimizer, position in zip(*columns, strict=True):
-            yield self.step.trace.texts.name(name) or "?", value, flags, optimizer, position
-
     def marked(self) -> dict[str, Sighting]:
         found: dict[str, Sighting] = {}
-        for name, value, flags, optimizer, position in self._marks(Role.PARAMETER):
-            if value == NO_ROW:
-                continue
-            sighting = found.setdefault(name, self._sighting(value, False))
-            sighting.requires_grad |= bool(flags & MarkFlag.REQUIRES_GRAD)
-            sighting.leaf = not flags & MarkFlag.NOT_LEAF
-            self._take_contents(sighting, value)
-            if flags & MarkFlag.AFTER_UPDATE:
-                sighting.optimizer = self.step.trace.texts.name(optimizer) or "the optimizer"
-                sighting.update_position = position
-        for name, value, flags, _, _ in self._marks(Role.GRADIENT):
-            if name in found and not flags & MarkFlag.AFTER_UPDATE:
-                if flags & MarkFlag.BEFORE_UPDATE:
-                    found[name].content_at_update = self._content(value)
-                if not flags & MarkFlag.BEFORE_UPDATE or found[name].content == "none":
-                    self._take_gradient(found[name], value)
+        for mark in mark_rows(self.step, Role.PARAMETER):
+            sighting = found.get(mark.name) or found.setdefault(mark.name, self._sighting(mark.value, False))
+            sighting.requires_grad |= bool(mark.flags & _REQUIRES_GRAD)
+            sighting.leaf = not mark.flags & _NOT_LEAF
+            self._take_contents(sighting, mark.value)
+            if mark.flags & _AFTER_UPDATE:
+                sighting.optimizer = self.step.trace.texts.name(mark.optimizer) or "the optimizer"
+                sighting.update_position = mark.position
         self._add_leaves(found)
+        for mark in mark_rows(self.step, Role.GRADIENT):
+            if mark.name in found and mark.flags & AROUND_UPDATE:
+                found[mark.name].content_at_update = self._content(mark.value)
+                if found[mark.name].content == "none":  # set by hand, as for master weights
+                    self._take_gradient(found[mark.name], mark.value, scaled=False)
+            elif mark.name in found:
+                self._take_gradient(found[mark.name], mark.value)
         return found
 
     def _add_leaves(self, found: dict[str, Sighting]) -> None:
-        """The graph shows a parameter as it was before an update by hand, and gradients that no mark caught."""
+        """The graph also has the leaves that no module or optimizer holds, and each as it was before any update."""
+        step, leaves = self.step, self.step.column("nodes", "leaf")
         by_place = {self._place(sighting.value): sighting for sighting in found.values()}
-        leaves = self.step.column("nodes", "leaf")
-        for node in np.flatnonzero(leaves != NO_ROW).tolist():
-            sighting = by_place.get(self._place(int(leaves[node])))
+        for leaf in leaves[leaves != NO_ROW].tolist():
+            name = step.trace.texts.name(step.column("values", "name").item(leaf))
+            sighting = by_place.get(self._place(leaf))
+            if sighting is None and name and name not in found and step.producers[leaf] == NO_ROW:
+                sighting = found[name] = self._sighting(leaf, True)
+                sighting.parameter = self._has_flag(leaf, ValueFlag.PARAMETER)
+                sighting.declared = self._has_flag(leaf, ValueFlag.PARAMETER | ValueFlag.NAMED)
+                self._take_versions(sighting)
             if sighting is not None:
                 sighting.requires_grad = True  # even if it was frozen again by the end of the step
-                self._take_contents(sighting, int(leaves[node]))
+                self._take_contents(sighting, leaf)
+
+    def _has_flag(self, value: int, flags: ValueFlag) -> bool:
+        return bool(self.step.column("values", "flags").item(value) & flags)
+
+    def _take_versions(self, sighting: Sighting) -> None:
+        place = self._place(sighting.value)
+        for value in np.flatnonzero(self.step.column("values", "storage") == place[0]).tolist():
+            if self._place(value) == place:
+                self._take_contents(sighting, value)
 
     def _place(self, value: int) -> tuple[int, int, int]:
         offset, layout = (self.step.column("values", name).item(value) for name in ("offset", "layout"))
@@ -137,21 +149,15 @@ class _Step:
         step = self.step
         sighting = self._sighting(value, bool(facts["requires_grad"]))
         sighting.leaf = bool(facts["leaf"])
-        sighting.parameter = bool(step.column("values", "flags")[value] & int(ValueFlag.PARAMETER)) and sighting.leaf
+        sighting.parameter = sighting.leaf and self._has_flag(value, ValueFlag.PARAMETER)
         if sighting.leaf:
-            place, leaves = self._place(value), step.column("nodes", "leaf")
-            sharing = np.flatnonzero(step.column("values", "storage") == place[0]).tolist()
-            versions = [other for other in sharing if self._place(other) == place]
-            for version in versions:
-                self._take_contents(sighting, version)
-            nodes, slot = np.flatnonzero(np.isin(leaves, versions)), 0
+            self._take_versions(sighting)
+            sharing = np.flatnonzero(step.column("values", "storage") == self.storages[value])
+            nodes = np.isin(step.column("nodes", "leaf"), sharing) & sighting.requires_grad
         else:
-            nodes, slot = np.flatnonzero(step.column("nodes", "sequence") == facts["sequence"]), facts["slot"]
-        for node in nodes.tolist():
+            nodes = step.column("nodes", "sequence") == facts["sequence"]
+        for node in np.flatnonzero(nodes).tolist():
             sighting.node = node
-            received = step.node(node).received.get(slot)
+            received = step.node(node).received.get(facts["slot"])
             self._take_gradient(sighting, NO_ROW if received is None else received.index)
         return sighting
-
-
-_MARK_COLUMNS = ("name", "value", "flags", "optimizer", "position")

@@ -1,16 +1,17 @@
 """How the loss, the gradients and the activations changed over the steps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from analyzer.errors import AnalysisError
-from analyzer.findings.grads.norms import gradient_norms, loss_scale, was_skipped
+from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
+from analyzer.findings.grads.norms import gradient_norms, loss_scale, total_norm, was_skipped
 from analyzer.findings.timeline.answer import Extreme, Growth, Point, Series, Timeline
 from analyzer.findings.timeline.growth import find_growth
 from analyzer.findings.timeline.ranges import Ranges
-from analyzer.model import Value
+from analyzer.model import Mark
 from analyzer.step import Step
 from analyzer.trace import Trace
 from recorder.tracefile.schema import Kind, MarkFlag, Role, StepFlag
@@ -66,28 +67,32 @@ def _history(trace: Trace) -> tuple[dict[int, Point], _ByStep]:
 
 
 def _total(norms: Mapping[str, float]) -> float | None:
-    if any(map(math.isnan, norms.values())):
-        return math.nan  # hypot would let an inf hide it
-    return math.hypot(*norms.values()) if norms else None
+    return total_norm(norms.values()) if norms else None
 
 
 def _loss(step: Step) -> float | None:
-    """The number that the step returned; failing that, the sum of its backward roots."""
-    for note in step.notes("result"):
-        return float(note.facts["number"])
-    results = [_number(mark.value) for mark in step.marks(Role.RESULT)]
-    if len(results) == 1 and results[0] is not None:
-        return results[0]
-    roots = (_number(mark.value) for mark in step.marks(Role.ROOT) if not mark.flags & MarkFlag.NESTED)
-    losses = [root for root in roots if root is not None]
+    """The loss that the step returned; failing that, the sum of the roots of its `backward` calls."""
+    returned = [float(note.facts["number"]) for note in step.notes("result") if note.facts["name"] == "loss"]
+    returned += _numbers([mark for mark in step.marks(Role.RESULT) if mark.name == "loss"])
+    if returned:
+        return returned[0]
+    roots = [mark for mark in step.marks(Role.ROOT) if not mark.flags & MarkFlag.NESTED]
+    losses = list(_numbers(_storing_gradients(step, roots) or roots))
     return sum(losses) / loss_scale(step) if losses else None
 
 
-def _number(value: Value | None) -> float | None:
-    if value is None or value.summary is None or value.layout.numel != 1 or "float" not in value.dtype:
-        return None
+def _storing_gradients(step: Step, roots: Sequence[Mark]) -> list[Mark]:
+    """Leaves out the roots of `autograd.grad`, after which no gradient is marked."""
+    stored = {mark.position for mark in mark_rows(step, Role.GRADIENT) if not mark.flags & AROUND_UPDATE}
+    starts = {max((root.position for root in roots if root.position < end), default=None) for end in stored}
+    return [root for root in roots if root.position in starts]
+
+
+def _numbers(marks: Sequence[Mark]) -> Iterator[float]:
     non_finite = {Kind.NAN: math.nan, Kind.POS_INF: math.inf, Kind.NEG_INF: -math.inf}
-    return non_finite.get(value.kinds, value.summary.min)
+    for value in (mark.value for mark in marks):
+        if value and value.summary and value.layout.numel == 1 and "float" in value.dtype:
+            yield non_finite.get(value.kinds, value.summary.min)
 
 
 def _series(points: Sequence[Point], by_step: _ByStep) -> tuple[Series, ...]:
