@@ -1,0 +1,164 @@
+"""Pairs the ops of two blocks. Views, copies and casts take no part, and pairs may cross, as reordered code does."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from analyzer.findings.diff.arrays import Array, join_in_order, mapped, token
+from analyzer.findings.diff.block import Block
+from recorder.tracefile.schema import MarkFlag, Phase
+
+_REACH = 12  # how many candidates are tried on each side of an op's expected place
+_ALIKE = 1e-3  # values this near, or within `_ALIKE_EPS` roundings, are taken for the same quantity
+_ALIKE_EPS = 16
+
+Test = Callable[[Array, Array], Array]
+
+
+class _Tokens:
+    """What a block's ops are recognised by. Nothing here depends on a path, a line number or an index."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        ops = np.arange(block.op_count)
+        operator = block.texts.operator
+        family = mapped(block.operator, lambda one: hash((operator(one).family, "_foreach_" in operator(one).name)))
+        # A backward kernel leaves out the gradients that nobody needs, which shifts its other outputs.
+        outputs = np.diff(block.write_starts)[ops] * (block.phase == Phase.BACKWARD)
+        self.kind = token(block.op_step, family, np.diff(block.read_starts)[ops], outputs)
+        self.size = block.values.numel[block.first_write(ops)]
+        self.module = token(block.phase, block.text_hashes(block.module_ids()))
+
+    def exact(self) -> Array:
+        return token(self.kind, self.size, self.module, self.block.code_hashes())
+
+    def in_module(self) -> Array:
+        return token(self.kind, self.size, self.module)
+
+    def in_phase(self) -> Array:
+        return token(self.kind, self.size, self.block.phase)
+
+    def any_size_in_module(self) -> Array:
+        return token(self.kind, self.module)
+
+    def any_size(self) -> Array:
+        return token(self.kind, self.block.phase)
+
+
+class _Aligner:
+    def __init__(self, a: Block, b: Block) -> None:
+        self.a, self.b = a, b
+        self.tokens = _Tokens(a), _Tokens(b)
+        self.partner = np.full(a.op_count, -1, np.int32)
+        self.free = a.computes.copy(), b.computes.copy()
+
+    def run(self) -> Array:
+        """Ops with the same name are paired at once if their results agree; else a better partner is sought first."""
+        ours, theirs = self._joined(_Tokens.exact)
+        in_step = len(ours) == self.free[0].sum() == self.free[1].sum() and (np.diff(theirs[ours.argsort()]) > 0).all()
+        agree = self._results_agree(ours, theirs) | in_step
+        self._pair(ours[agree], theirs[agree])
+        for name in (_Tokens.in_module, _Tokens.in_phase):
+            self._join(name, self._results_agree)
+            self._search(name, self._results_agree)
+        self._pair(ours, theirs)
+        self._search(_Tokens.in_phase, lambda ours, theirs: self._inputs_agree(ours, theirs, np.all))
+        self._join(_Tokens.in_module)
+        self._search(_Tokens.any_size, lambda ours, theirs: self._inputs_agree(ours, theirs, np.all))
+        self._search(_Tokens.in_phase, lambda ours, theirs: self._inputs_agree(ours, theirs, np.any))
+        for name in (_Tokens.any_size_in_module, _Tokens.in_phase):
+            self._join(name)
+        return self.partner
+
+    def _pair(self, ours: Array, theirs: Array) -> None:
+        available = self.free[0][ours] & self.free[1][theirs]
+        theirs, first = np.unique(theirs[available], return_index=True)
+        ours = ours[available][first]
+        self.partner[ours] = theirs
+        self.free[0][ours] = self.free[1][theirs] = False
+
+    def _joined(self, name: Callable[[_Tokens], Array]) -> tuple[Array, Array]:
+        ours, theirs = map(np.flatnonzero, self.free)
+        if not (len(ours) and len(theirs)):
+            return ours[:0], theirs[:0]
+        left, right = join_in_order(name(self.tokens[0])[ours], name(self.tokens[1])[theirs])
+        return ours[left], theirs[right]
+
+    def _join(self, name: Callable[[_Tokens], Array], test: Test | None = None) -> None:
+        ours, theirs = self._joined(name)
+        passed = test(ours, theirs) if test else slice(None)
+        self._pair(ours[passed], theirs[passed])
+
+    def _search(self, name: Callable[[_Tokens], Array], test: Test) -> None:
+        """Try the free ops with the same token, outward from where the pairs so far put the partner."""
+        ours, theirs = map(np.flatnonzero, self.free)
+        if not (len(ours) and len(theirs)):
+            return
+        wanted, offered = name(self.tokens[0])[ours] >> np.uint64(32), name(self.tokens[1])[theirs] >> np.uint64(32)
+        keys = np.sort(offered << np.uint64(32) | theirs.astype(np.uint64))
+        centre = np.searchsorted(keys, wanted << np.uint64(32) | self._expected_places(ours))
+        low, high = (np.searchsorted(keys >> np.uint64(32), wanted, side) for side in ("left", "right"))
+        candidates = keys.astype(np.uint32).astype(np.int64)
+        for offset in sorted(range(-_REACH, _REACH + 1), key=lambda offset: (abs(offset), -offset)):
+            places = centre + offset
+            rows = np.flatnonzero((places >= low) & (places < high) & self.free[0][ours])
+            rows = rows[self.free[1][candidates[places[rows]]]]
+            if len(rows):
+                rows = rows[test(ours[rows], candidates[places[rows]])]
+                self._pair(ours[rows], candidates[places[rows]])
+
+    def _expected_places(self, ours: Array) -> Array:
+        """Just after the partner of the last paired op before each."""
+        paired = np.flatnonzero(self.partner >= 0)
+        return np.append(0, self.partner[paired])[np.searchsorted(paired, ours)].astype(np.uint64)
+
+    @cached_property
+    def _alike(self) -> float:
+        coarsest = max(float(self.a.values.eps.max()), float(self.b.values.eps.max()))
+        return min(max(_ALIKE, _ALIKE_EPS * coarsest), 0.15)
+
+    def _results_agree(self, ours: Array, theirs: Array) -> Array:
+        left, right = self.a.first_write(ours), self.b.first_write(theirs)
+        left = np.where(left < 0, self.a.first_read(ours), left)
+        right = np.where(right < 0, self.b.first_read(theirs), right)
+        return self.a.values.distance(left, self.b.values, right) <= self._alike
+
+    def _inputs_agree(self, ours: Array, theirs: Array, combine: Callable[..., Array]) -> Array:
+        """Whether all or any of the first three inputs agree."""
+        last = self.a.read_starts[ours + 1] - self.a.read_starts[ours] - 1
+        agree = []
+        for place in range(3):
+            left = self.a.reads[self.a.read_starts[ours] + last.clip(max=place)]
+            right = self.b.reads[self.b.read_starts[theirs] + last.clip(max=place)]
+            agree.append(self.a.values.distance(left, self.b.values, right) <= self._alike)
+        return np.asarray(combine(agree, axis=0) & (last >= 0))
+
+
+def align_ops(a: Block, b: Block) -> Array:
+    """For each op of `a`, its partner in `b` or -1."""
+    return _Aligner(a, b).run()
+
+
+def align_marks(a: Block, b: Block) -> Array:
+    """For each mark of `a`, its partner in `b` or -1: by name, or by order where a refactoring changed the names."""
+    partner = np.full(len(a.mark_value), -1, np.int32)
+    free = np.ones(len(a.mark_value), bool), np.ones(len(b.mark_value), bool)
+    for ours, theirs in zip(_mark_tokens(a), _mark_tokens(b), strict=True):
+        rows = np.flatnonzero(free[0]), np.flatnonzero(free[1])
+        left, right = join_in_order(ours[rows[0]], theirs[rows[1]])
+        partner[rows[0][left]] = rows[1][right]
+        free[0][rows[0][left]] = free[1][rows[1][right]] = False
+    return partner
+
+
+def _mark_tokens(block: Block) -> tuple[Array, ...]:
+    moment = block.rows.column("marks", "flags") & int(MarkFlag.BEFORE_UPDATE | MarkFlag.AFTER_UPDATE | MarkFlag.NESTED)
+    group = token(block.mark_step, block.mark_role, moment)
+    name = block.text_hashes(block.rows.column("marks", "name"))
+    size = block.values.numel[block.mark_value]
+    # One inserted layer renumbers a Sequential, so a name is trusted first only if all names of its kind agree.
+    _, groups = np.unique(group, return_inverse=True)
+    all_names = np.zeros(len(group), np.uint64)
+    np.add.at(all_names, groups, token(name))
+    return token(group, name, all_names[groups]), token(group, size), token(group, name)

@@ -1,0 +1,171 @@
+"""Consecutive steps of one trace as a dataflow graph in columns.
+
+Many short steps are compared in one go, since a NumPy call for each would cost more than the comparison. A mark (the
+loss, a gradient, a parameter) is a node like an op, with one input and no output; marks come after all the ops.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from analyzer.findings.diff.arrays import Array, group_max, look_up, mapped, spread, starts_of, token
+from analyzer.findings.diff.operators import Trait, scratch_mask, traits_of
+from analyzer.findings.diff.values import Rows, Values
+from analyzer.model import Mark, Op, Value, own_frame
+from analyzer.step import Step
+from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, ValueFlag
+
+
+class Block:
+    """`source[v]` is the output whose elements value `v` holds, seen through views, copies and casts, or -1."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self.texts = rows.trace.texts
+        self.values = Values(rows)
+        self.operator = rows.column("ops", "operator")
+        self.op_count = len(self.operator)
+        self.op_step = rows.steps("ops")
+        self.phase = rows.column("ops", "phase")
+        self.op_flags = rows.column("ops", "flags")
+        self.traits = mapped(self.operator, lambda one: traits_of(self.texts.operator(one)), np.uint16)
+        self.mark_value = rows.reference("marks", "value", "values")
+        self.mark_role = rows.column("marks", "role")
+        self.mark_step = rows.steps("marks")
+        self._read_operands()
+        self._follow_copies()
+
+    def _read_operands(self) -> None:
+        inputs = self.rows.column("ops", "inputs")
+        owner, place = spread(inputs + self.rows.column("ops", "outputs"))
+        value = self.rows.column("operands", "value") + self.rows.starts("values")[self.op_step][owner]
+        flags = self.rows.column("operands", "flags")
+        slot = place - inputs.astype(np.int32)[owner]
+        active = self.traits[owner] & int(Trait.IDLE) == 0
+        read = active & (slot < 0) & (flags & int(OperandFlag.READ) != 0)
+        made = active & (slot >= 0) & (flags & int(OperandFlag.WRITTEN) != 0)
+        marks = np.ones(len(self.mark_value), np.int64)
+        self.reads = np.concatenate([value[read], self.mark_value, [-1]]).astype(np.int32)
+        self.read_starts = starts_of(np.append(np.bincount(owner[read], minlength=self.op_count), marks))
+        self.writes = np.append(value[made], np.int32(-1))
+        self.write_starts = starts_of(np.append(np.bincount(owner[made], minlength=self.op_count), marks - 1))
+        self.needs_grad = np.zeros(len(self.values.row), bool)
+        self.needs_grad[value[flags & int(OperandFlag.REQUIRES_GRAD) != 0]] = True
+        self.writer = np.full(len(self.values.row), -1, np.int32)
+        self.writer[value[made]] = owner[made]
+
+        storage = token(self.rows.column("values", "storage"), self.rows.column("values", "version"))
+        self._written_as = np.append(look_up(storage[value[made]], value[made], storage), np.int32(-1))
+        self._written_as[value[made]] = value[made]
+        scratch = mapped(self.operator, lambda one: scratch_mask(self.texts.operator(one)), np.int32)[owner[made]]
+        ignored = np.zeros(len(self.writer), bool)
+        ignored[value[made][scratch >> slot[made].clip(max=30) & 1 == 1]] = True
+        self.values.row[ignored[self._written_as]] = -1
+
+    def _follow_copies(self) -> None:
+        ops = np.arange(self.op_count)
+        copied, copy = self.first_read(ops), self.first_write(ops)
+        eps = self.values.eps
+        keeps_numbers = (eps[copy] > 0) | (self.values.dtype[copy] == self.values.dtype[copied])
+        copies = (self.traits & int(Trait.COPIES) != 0) & keeps_numbers & (copied >= 0) & (copied != copy)
+        self.computes = (self.traits & int(Trait.IDLE) == 0) & ~copies & ((copied >= 0) | (copy >= 0))
+        self.computes &= (self.traits & int(Trait.COPIES) == 0) | ~keeps_numbers & (copy >= 0)
+
+        copy_of = np.full(len(eps), -1, np.int32)
+        copy_of[copy[copies]] = copied[copies]
+        copy_of[-1] = -1
+        self.copy_of = copy_of[self._written_as]
+        self.root = np.where(self.copy_of < 0, np.arange(len(eps), dtype=np.int32), self.copy_of)
+        self.path_eps = np.maximum(eps, eps[self.root])  # of the coarsest dtype that the elements passed through
+        for _ in range(32):  # each round doubles the length of the chains that are resolved
+            further = self.root[self.root]
+            self.path_eps = np.maximum(self.path_eps, self.path_eps[self.root])
+            if (further == self.root).all():
+                break
+            self.root = further
+        self.source = self._written_as[self.root]
+        self.source[~np.append(self.computes, False)[self.writer[self.source]]] = -1
+        self.is_read = np.zeros(len(eps), bool)
+        counted = np.append(self.computes, np.ones(len(self.mark_value), bool))
+        self.is_read[self.source[self.reads[:-1][np.repeat(counted, np.diff(self.read_starts))]]] = True
+
+    def first_read(self, nodes: Array) -> Array:
+        starts = self.read_starts[nodes]
+        return np.where(self.read_starts[nodes + 1] > starts, self.reads[starts], -1)
+
+    def first_write(self, nodes: Array) -> Array:
+        starts = self.write_starts[nodes]
+        return np.where(self.write_starts[nodes + 1] > starts, self.writes[starts], -1)
+
+    def reads_of(self, node: int) -> list[int]:
+        values: list[int] = self.reads[self.read_starts[node] : self.read_starts[node + 1]].tolist()
+        return values
+
+    def writes_of(self, node: int) -> list[int]:
+        values: list[int] = self.writes[self.write_starts[node] : self.write_starts[node + 1]].tolist()
+        return values
+
+    def is_outside(self, values: Array | int) -> Array:
+        return np.asarray(self.values.flags[self.root[values]] & int(ValueFlag.OUTSIDE) != 0)
+
+    @cached_property
+    def term_size(self) -> Array:
+        """For each op, how large its result would be if the terms that it adds had independent signs."""
+        reads, starts = self.reads[: self.read_starts[self.op_count]], self.read_starts[: self.op_count + 1]
+        size = group_max(self.values.rms(reads), starts)
+        ops = np.flatnonzero(self.traits & int(Trait.REDUCES))
+        terms = self.values.numel[self.first_read(ops)] / self.values.numel[self.first_write(ops)].clip(min=1)
+        averages = mapped(self.operator[ops], lambda one: self.texts.operator(one).family == "mean", bool)
+        size[ops] *= terms.clip(min=1) ** np.where(averages, -0.5, 0.5)
+        return size
+
+    @cached_property
+    def position(self) -> Array:
+        """For each node, twice the number of ops before it, and one more for an op: the order they happened in."""
+        marks = self.rows.column("marks", "position") + self.rows.starts("ops")[self.mark_step]
+        return np.append(2 * np.arange(self.op_count, dtype=np.int32) + 1, 2 * marks)
+
+    @cached_property
+    def offsets(self) -> Array:
+        return np.append(self.rows.column("values", "offset"), 0)
+
+    def module_ids(self) -> Array:
+        own = self.rows.column("ops", "module")
+        return np.where(own == NO_TEXT, self._of_node("module"), own)
+
+    def code_hashes(self) -> Array:
+        """For each op, a hash of its source line's text, which outlasts a move to another file or line."""
+        borrowed = self._of_node("stack")
+        own = (self.op_flags & int(OpFlag.OWN_STACK) != 0) | (borrowed == NO_TEXT)
+        stacks = np.where(own, self.rows.column("ops", "stack"), borrowed)
+        return mapped(stacks, lambda one: hash(getattr(own_frame(self.texts.stack(one)), "code", "")))
+
+    def _of_node(self, name: str) -> Array:
+        column = np.append(self.rows.column("nodes", name), np.uint32(NO_TEXT))
+        return np.asarray(column[self.rows.reference("ops", "node", "nodes")])
+
+    def text_hashes(self, ids: Array) -> Array:
+        return mapped(ids, lambda one: hash(self.texts.name(one) or ""))
+
+    def locate(self, table: str, row: int) -> tuple[Step, int]:
+        starts = self.rows.starts(table)
+        place = int(np.searchsorted(starts, row, "right")) - 1
+        return self.rows.trace.step(self.rows.numbers[place]), int(row - starts[place])
+
+    def op(self, node: int) -> Op:
+        step, index = self.locate("ops", node)
+        return step.op(index)
+
+    def mark(self, node: int) -> Mark:
+        step, index = self.locate("marks", node - self.op_count)
+        return step.mark(index)
+
+    def value(self, value: int) -> Value | None:
+        if value < 0:
+            return None
+        step, index = self.locate("values", value)
+        return step.value(index)
+
+    def first_reader(self, index: int) -> Op | None:
+        value = self.value(index)
+        return next(iter(self.rows.trace.step(value.step).consumers(value.index)), None) if value else None

@@ -1,0 +1,136 @@
+"""The values of consecutive steps as columns, and the distance between two values."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.diff.arrays import Array, factorize, token
+from analyzer.model import Layout
+from analyzer.trace import Trace
+from recorder.tracefile.schema import PROJECTIONS, ValueFlag
+
+_ROWS_AT_ONCE = 1 << 16
+_LEAST_DISTANCE = 1e-30  # stands for other bits that no statistic shows
+_NO_LAYOUT = Layout("none", "none", (0,), None, 0)
+
+
+class Rows:
+    """Reads the rows `first:stop` of a trace's step index as if they were one long step."""
+
+    def __init__(self, trace: Trace, first: int, stop: int) -> None:
+        self.trace = trace
+        self.numbers = trace.step_numbers[first:stop]
+        self.flags = trace.step_flags[first:stop]
+        self._starts = {table: starts[first : stop + 1] for table, starts in trace.starts.items()}
+
+    def column(self, table: str, name: str) -> Array:
+        return self.trace.file.column(table, name, int(self._starts[table][0]), int(self._starts[table][-1]))
+
+    def starts(self, table: str) -> Array:
+        result: Array = (self._starts[table] - self._starts[table][0]).astype(np.int32)
+        return result
+
+    def steps(self, table: str) -> Array:
+        """For each row, the place of its step."""
+        return np.repeat(np.arange(len(self.numbers), dtype=np.int32), np.diff(self._starts[table]))
+
+    def reference(self, table: str, name: str, target: str) -> Array:
+        """A column of indices into a step's `target` table, made relative to the first step."""
+        indices = self.column(table, name)
+        shifts = np.repeat(self.starts(target)[:-1], np.diff(self._starts[table]))
+        return np.where(indices < 0, -1, indices + shifts)
+
+
+class Values:
+    """Each column ends with an entry for "no value", so that the index -1 needs no special case."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.flags = np.append(rows.column("values", "flags"), np.uint8(0))
+        layout_ids, places = factorize(rows.column("values", "layout"))
+        self.layouts = [*map(rows.trace.texts.layout, layout_ids), _NO_LAYOUT]
+        self.layout = np.append(places, np.int32(len(layout_ids)))
+        self.numel = self.by_layout(lambda layout: layout.numel, np.int64)
+        self.eps = self.by_layout(lambda layout: getattr(FLOAT_LIMITS.get(layout.dtype), "eps", 0.0), np.float32)
+        self._read_summaries(rows)
+
+    def by_layout(self, fact: Callable[[Layout], float], dtype: type = np.int32) -> Array:
+        result: Array = np.array([fact(layout) for layout in self.layouts]).astype(dtype)[self.layout]
+        return result
+
+    def _read_summaries(self, rows: Rows) -> None:
+        owners = rows.reference("summaries", "value", "values")
+        like = np.append(rows.reference("values", "like", "values"), -1)
+        own = np.full(len(like), -1, np.int32)
+        own[owners] = np.arange(len(owners))
+        self.row = np.where(own < 0, own[like], own)
+        self.row[self.flags & int(ValueFlag.UNWRITTEN) != 0] = -1
+
+        def summary(name: str) -> Array:
+            column = rows.column("summaries", name)
+            return np.asarray(np.nan_to_num(np.append(column, column.dtype.type(0)), copy=False))
+
+        self._fingerprint, self._mean, self._rms = summary("fingerprint"), summary("mean"), summary("rms")
+        self._projections = [summary(f"projection{index}") for index in range(PROJECTIONS)]
+        nan, pos_inf, neg_inf = summary("nan"), summary("pos_inf"), summary("neg_inf")
+        self._non_finite = np.where(nan | pos_inf | neg_inf, token(nan, pos_inf, neg_inf) | np.uint64(1), 0)
+
+        self.dtype = self.by_layout(lambda layout: hash(layout.dtype))
+        self.geometry = self.by_layout(lambda layout: hash((_axes(layout), layout.device.partition(":")[0])))
+        # A transposed view borrows projections that go by its source's order. Equal frames mean the same order.
+        source = self.by_layout(lambda layout: 0 if _is_row_major(layout) else hash(_axes(layout)))[like]
+        reordered = (own < 0) & (self.flags & int(ValueFlag.REORDERED) != 0)
+        self.frame = np.where(reordered, token(self.geometry, source).astype(np.int32) | 1, 0).astype(np.int32)
+
+    def rms(self, values: Array | int) -> Array:
+        return np.asarray(self._rms[self.row[values]])
+
+    def fingerprint(self, values: Array | int) -> Array:
+        return np.asarray(self._fingerprint[self.row[values]])
+
+    def non_finite(self, values: Array | int) -> Array:
+        """A hash of the counts of nan, inf and -inf; 0 if there are none."""
+        return np.asarray(self._non_finite[self.row[values]])
+
+    def distance(self, ours: Array, other: "Values", theirs: Array, *, ordered: bool = True) -> Array:
+        """Estimates rms(a - b) / max(rms(a), rms(b)).
+
+        0 for equal bits or if either was not measured; inf for other sizes or other counts of inf and nan.
+        """
+        result = np.zeros(len(ours), np.float32)
+        for start in range(0, len(ours), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            unequal = np.flatnonzero(self.unequal(ours[part], other, theirs[part]))
+            result[start + unequal] = self._estimate(ours[part][unequal], other, theirs[part][unequal], ordered)
+        return result
+
+    def unequal(self, ours: Array, other: "Values", theirs: Array) -> Array:
+        """Whether both were measured and their bits, in the order they were measured in, differ."""
+        differ = self.fingerprint(ours) != other.fingerprint(theirs)
+        differ |= (self.numel[ours] != other.numel[theirs]) | (self.dtype[ours] != other.dtype[theirs])
+        result: Array = differ & (self.row[ours] >= 0) & (other.row[theirs] >= 0)
+        return result
+
+    def _estimate(self, ours: Array, other: "Values", theirs: Array, ordered: bool) -> Array:
+        a, b, numel = self.row[ours], other.row[theirs], self.numel[ours]
+        scale = np.maximum(np.maximum(self._rms[a], other._rms[b]), np.finfo(float).tiny)
+
+        def gap(left: Array, right: Array) -> Array:
+            return np.asarray(np.abs(left[a] / scale - right[b] / scale))
+
+        # A projection on random signs has the variance rms(a - b)^2 / numel.
+        moved = np.sqrt(sum(gap(*pair) ** 2 for pair in zip(self._projections, other._projections, strict=True)))
+        in_order = ordered & (self.frame[ours] == other.frame[theirs])
+        moved = np.where(in_order, np.maximum(moved * np.sqrt(numel / PROJECTIONS), _LEAST_DISTANCE), 0.0)
+        distance = np.maximum(moved, np.maximum(gap(self._rms, other._rms), gap(self._mean, other._mean)))
+        comparable = (numel == other.numel[theirs]) & (self._non_finite[a] == other._non_finite[b])
+        return np.where(comparable, distance.clip(max=2.0), np.inf)
+
+
+def _axes(layout: Layout) -> tuple[tuple[int, int], ...]:
+    return tuple((size, stride) for size, stride in zip(layout.shape, layout.strides or (), strict=False) if size > 1)
+
+
+def _is_row_major(layout: Layout) -> bool:
+    strides = [stride for _, stride in _axes(layout)]
+    return strides == sorted(strides, reverse=True)
