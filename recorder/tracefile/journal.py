@@ -105,29 +105,38 @@ class JournalWriter:
             if self._file.closed:
                 return
             try:
-                self._write_frame(kind, sections, step, flags)
+                payload = self._compress(kind, sections) if sections else (b"", 0)
+                while not self._write_frame(kind, payload, step, flags):
+                    pass
                 if (now := time.monotonic()) - self._checked > _CHECK_SECONDS:
                     self._look_after_file(now)
             except OSError as error:
                 self._fail(error)
             except (MemoryError, zstandard.ZstdError):
                 self._fail(OSError(errno.ENOMEM, "Out of memory"))
+            except ValueError:
+                if not self._file.closed:  # as it is when a signal handler has ended the recording
+                    raise
 
-    def _write_frame(self, kind: int, sections: Sequence[bytes | bytearray], step: int | None, flags: int) -> None:
-        size, sequence, last_step, parts = self._position
+    def _write_frame(self, kind: int, payload: tuple[bytes, int], step: int | None, flags: int) -> bool:
+        """False if a signal handler wrote frames of its own meanwhile, so that this one has to be written again."""
+        position = size, sequence, last_step, parts = self._position
         if step is None:
             step = last_step
         elif step != last_step:
             parts = 0
-        stored, raw_size = self._compress(kind, sections) if sections else (b"", 0)
-        frame = pack_frame(kind, flags, self._journal, size, sequence, step, parts, stored, raw_size)
-        if self._torn:  # an exception from a signal handler interrupted the last write
-            self._file.truncate(self._file.seek(size))
+        frame = pack_frame(kind, flags, self._journal, size, sequence, step, parts, *payload)
+        parts = 0 if kind == FrameKind.COMMIT else parts + (kind == FrameKind.ROWS)
+        following = (size + len(frame), sequence + 1, step, parts)
+        if self._torn:  # the last write was interrupted
+            self._file.truncate(self._file.seek(self.size))
         self._torn = True
         files.write_all(self._file, frame)
-        parts = 0 if kind == FrameKind.COMMIT else parts + (kind == FrameKind.ROWS)
-        self._position = (size + len(frame), sequence + 1, step, parts)
-        self._torn = False
+        if self._position is not position:
+            self._torn = True
+            return False
+        self._position, self._torn = following, False
+        return True
 
     def _look_after_file(self, now: float) -> None:
         self._checked = now

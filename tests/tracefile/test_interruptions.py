@@ -248,6 +248,42 @@ def test_ctrl_c_at_any_moment_of_sealing_leaves_a_whole_trace(journal):
     assert committed_steps(journal) == 3
 
 
+def test_a_signal_handler_may_write_raise_or_close_at_any_moment(tmp_path):
+    code = """
+        import signal, sys
+        from tests.tracefile.support import *
+        writer, notes, armed, step = JournalWriter(sys.argv[1], HEADER), 0, False, 0
+
+        def handle(*_):
+            global notes, armed
+            may_raise, armed = armed, False
+            writer.write_note(1, b"{}")
+            notes += 1
+            if notes == 500:
+                return writer.close()
+            signal.setitimer(signal.ITIMER_REAL, 0.0002)
+            if may_raise and notes % 2:
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002)
+        while notes < 500:
+            step += 1
+            try:
+                armed = True
+                writer.write_rows(step, {"note_data": b"%9d" % step})
+                writer.commit(step, 0)
+                armed = False
+            except KeyboardInterrupt:
+                pass
+    """
+    run_python(code, tmp_path / "run.h5")
+    with TraceFile(tmp_path / "run.h5") as trace:
+        assert (trace.damage, trace.closed, trace.rows("run_notes")) == ([], True, 500)
+        numbers = trace.column("steps", "number").tolist()
+        assert trace.column("note_data", "byte").tobytes() == b"".join(b"%9d" % number for number in numbers)
+
+
 def test_a_trace_can_be_sealed_as_the_interpreter_exits(journal):
     code = """
         import atexit, sys
