@@ -37,7 +37,8 @@ def elements(dtype, count, fill, seed=0):
 def tensors(draw):
     shape = []
     for _ in range(draw(st.integers(0, 4))):
-        shape.append(draw(st.sampled_from([size for size in SIZES if size * max(math.prod(shape), 1) <= 80_000])))
+        room = 80_000 // math.prod(size or 1 for size in shape)
+        shape.append(draw(st.sampled_from([size for size in SIZES if size <= room])))
     strides, reach = [0] * len(shape), 1
     for dim in draw(st.permutations(range(len(shape)))):
         strides[dim] = draw(st.sampled_from([reach, reach, reach, reach, 2 * reach, reach + 1, 0, 1]))

@@ -28,8 +28,10 @@ INLINE totals scaled_totals(const double *values, int count, uint64_t hash, int 
             doubles b = classify(&lanes, LOAD(doubles, values + group + lane + PAIR_DISTANCE)) * scale;
             lanes.sum += a + b;
             lanes.squares += a * a + b * b;
-            for (int k = 0; k < STATS_PROJECTIONS; k++)
-                lanes.projections[k] += (k % 2 ? a - b : a + b) * load_as_doubles(window_of(hash, k) + group / 2 + lane);
+            for (int k = 0; k < STATS_PROJECTIONS; k++) {
+                doubles signs = load_as_doubles(window_of(hash, k) + group / 2 + lane);
+                lanes.projections[k] += (k % 2 ? a - b : a + b) * signs;
+            }
         }
     }
     totals block = no_totals();
@@ -44,7 +46,8 @@ INLINE totals scaled_totals(const double *values, int count, uint64_t hash, int 
         block.max = GREATER(block.max, lanes.max[lane]);
         block.sum += lanes.sum[lane];
         block.squares += lanes.squares[lane];
-        for (int k = 0; k < STATS_PROJECTIONS; k++) block.projections[k] += lanes.projections[k][lane] * flip_of(hash, k);
+        for (int k = 0; k < STATS_PROJECTIONS; k++)
+            block.projections[k] += lanes.projections[k][lane] * flip_of(hash, k);
     }
     return block;
 }
@@ -54,7 +57,8 @@ static void add_careful_block(double *values, int count, uint64_t hash, totals *
     for (int place = count; place % GROUP; place++) values[place] = NAN;
     totals block = scaled_totals(values, count, hash, 0);
     double peak = GREATER(-block.min, block.max);
-    if (peak > 0x1p400 || (peak > 0 && peak < 0x1p-400)) block = scaled_totals(values, count, hash, peak > 1 ? 600 : -600);
+    if (peak > 0x1p400 || (peak > 0 && peak < 0x1p-400))
+        block = scaled_totals(values, count, hash, peak > 1 ? 600 : -600);
     stats_merge(into, &block);
 }
 

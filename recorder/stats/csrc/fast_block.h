@@ -27,7 +27,8 @@ INLINE floats load_values(const char *from, stats_dtype dtype) {
 }
 
 /* All but the sums, for the vector at `offset` in a group of which only `count` elements are real. */
-INLINE floats add_vector(float_lanes *lanes, const char *group, stats_dtype dtype, size_t place, size_t offset, int count) {
+INLINE floats add_vector(float_lanes *lanes, const char *group, stats_dtype dtype, size_t place, size_t offset,
+                         int count) {
     static const int32_t offsets[GROUP] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const char *from = group + offset * itemsize_of(dtype);
     floats x = load_values(from, dtype);
@@ -39,7 +40,8 @@ INLINE floats add_vector(float_lanes *lanes, const char *group, stats_dtype dtyp
     return x;
 }
 
-INLINE void add_group(float_lanes *lanes, const char *group, stats_dtype dtype, size_t place, int count, uint64_t hash) {
+INLINE void add_group(float_lanes *lanes, const char *group, stats_dtype dtype, size_t place, int count,
+                      uint64_t hash) {
     for (size_t lane = 0; lane < PAIR_DISTANCE; lane += LANES) {
         floats a = add_vector(lanes, group, dtype, place, lane, count);
         floats b = add_vector(lanes, group, dtype, place, lane + PAIR_DISTANCE, count);

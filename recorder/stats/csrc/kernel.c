@@ -81,12 +81,14 @@ static void read_span(job *work, int64_t start, char *scratch) {
     const char *elements = work->data;
     if (!plan->contiguous) {
         first = start - start % plan->granule;
-        stats_gather(work->data, plan, first, (end - first + plan->granule - 1) / plan->granule * plan->granule, scratch);
+        int64_t granules = (end - first + plan->granule - 1) / plan->granule;
+        stats_gather(work->data, plan, first, granules * plan->granule, scratch);
         elements = scratch;
     }
     for (; start < end; start += CHUNK) {
         totals chunk;
-        chunk_totals(elements + (start - first) * plan->itemsize, plan->dtype, start, (int)LESSER(CHUNK, end - start), &chunk);
+        int count = (int)LESSER(CHUNK, end - start);
+        chunk_totals(elements + (start - first) * plan->itemsize, plan->dtype, start, count, &chunk);
         if (work->chunks) work->chunks[start / CHUNK] = chunk;
         else stats_merge(&work->all, &chunk);
     }
@@ -134,7 +136,8 @@ static bool read_all(const char *data, const stats_plan *plan, int threads, tota
         read_portions(&work);
     }
     bool complete = work.next >= plan->numel;
-    for (int64_t chunk = 0; complete && work.chunks && chunk < chunks; chunk++) stats_merge(&work.all, &work.chunks[chunk]);
+    for (int64_t chunk = 0; complete && work.chunks && chunk < chunks; chunk++)
+        stats_merge(&work.all, &work.chunks[chunk]);
     free(work.chunks);
     *all = work.all;
     return complete;

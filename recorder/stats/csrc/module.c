@@ -10,9 +10,10 @@ enum { RELEASE_GIL_ELEMENTS = 1 << 21, MOST_GIVEN_DIMS = 64 };
 static int thread_limit = 1;
 
 static const char *const DTYPE_NAMES[STATS_DTYPE_COUNT] = {
-    [STATS_FLOAT32] = "float32", [STATS_FLOAT16] = "float16", [STATS_BFLOAT16] = "bfloat16", [STATS_UINT8] = "uint8",
-    [STATS_INT8] = "int8",       [STATS_UINT16] = "uint16",   [STATS_INT16] = "int16",       [STATS_UINT32] = "uint32",
-    [STATS_INT32] = "int32",     [STATS_UINT64] = "uint64",   [STATS_INT64] = "int64",       [STATS_FLOAT64] = "float64",
+    [STATS_FLOAT32] = "float32", [STATS_FLOAT16] = "float16", [STATS_BFLOAT16] = "bfloat16",
+    [STATS_UINT8] = "uint8", [STATS_INT8] = "int8", [STATS_UINT16] = "uint16",
+    [STATS_INT16] = "int16", [STATS_UINT32] = "uint32", [STATS_INT32] = "int32",
+    [STATS_UINT64] = "uint64", [STATS_INT64] = "int64", [STATS_FLOAT64] = "float64",
 };
 
 static bool measure(const void *data, const stats_plan *plan, stats_measurement *result) {
@@ -96,7 +97,9 @@ static PyMethodDef FUNCTIONS[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "recorder.stats._kernel", .m_size = -1, .m_methods = FUNCTIONS};
+static PyModuleDef MODULE = {
+    PyModuleDef_HEAD_INIT, .m_name = "recorder.stats._kernel", .m_size = -1, .m_methods = FUNCTIONS,
+};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     stats_measure_function exported = measure;

@@ -66,7 +66,8 @@ static void locate_samples(stats_plan *plan) {
 bool stats_plan_for(stats_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides, stats_plan *plan) {
     if ((unsigned)dtype >= STATS_DTYPE_COUNT) return false;
     *plan = (stats_plan){.dtype = dtype, .itemsize = itemsize_of(dtype)};
-    if (!count_elements(ndim, shape, strides, &plan->numel) || !merge_dimensions(ndim, shape, strides, plan)) return false;
+    if (!count_elements(ndim, shape, strides, &plan->numel)) return false;
+    if (!merge_dimensions(ndim, shape, strides, plan)) return false;
     plan->contiguous = plan->ndim == 1 && plan->strides[0] == plan->itemsize;
     choose_span(plan);
     locate_samples(plan);

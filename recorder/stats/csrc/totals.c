@@ -43,7 +43,9 @@ static double half_to_double(uint16_t bits) {
 }
 
 static double element_at(const char *from, stats_dtype dtype) {
-    union { uint64_t u64; int64_t i64; uint32_t u32; int32_t i32; uint16_t u16; int16_t i16; double f64; float f32; } as;
+    union {
+        uint64_t u64; int64_t i64; uint32_t u32; int32_t i32; uint16_t u16; int16_t i16; double f64; float f32;
+    } as;
     switch (dtype) {
     case STATS_UINT8: return (uint8_t)*from;
     case STATS_INT8: return (int8_t)*from;
