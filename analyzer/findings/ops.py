@@ -123,7 +123,8 @@ def _named(trace: Trace, pattern: str) -> _Test:
 
     def test(step: Step) -> NDArray[np.bool_]:
         in_node = np.append(np.isin(step.column("nodes", "name"), by_node), False)[step.column("ops", "node")]
-        return np.isin(step.column("ops", "operator"), by_operator) | in_node
+        passed: NDArray[np.bool_] = np.isin(step.column("ops", "operator"), by_operator) | in_node
+        return passed
 
     return test
 

@@ -1,5 +1,6 @@
 """One op in full."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -89,7 +90,8 @@ def show(trace: Trace, op_id: str) -> OpDetails:
 def _operand(step: Step, label: str, value: Value, producer: Op | None, consumers: tuple[Op, ...]) -> Operand:
     saved = saved_array(step, value)
     histogram = None if saved is None else _histogram(saved)
-    return Operand(label, value, _name(step, value), producer, consumers, tuple(_samples(value)), saved, histogram)
+    samples = tuple(_samples(value)) if step.trace.setup.get("options", {}).get("keep_data", True) else ()
+    return Operand(label, value, _name(step, value), producer, consumers, samples, saved, histogram)
 
 
 def _name(step: Step, value: Value) -> str | None:
@@ -98,13 +100,17 @@ def _name(step: Step, value: Value) -> str | None:
         f"{mark.name}.grad" if mark.role == Role.GRADIENT else mark.name for mark in map(step.mark, rows) if mark.name
     )
     given = (note.facts["name"] for note in step.notes("name") if note.facts["value"] == value.index)
-    return next(given, None) or value.name or next(names, None)
+    sharing = np.flatnonzero((step.column("values", "storage") == value.storage) & (step.column("values", "name") != 0))
+    bases = (f"{step.value(index).name} (a view)" for index in sharing.tolist())
+    return next(given, None) or value.name or next(names, None) or next(bases, None)
 
 
 def _rows_with_data(step: Step, value: Value, flag: OperandFlag) -> NDArray[np.bool_]:
     same = (step.column("values", "storage") == value.storage) & (step.column("values", "version") == value.version)
-    rows: NDArray[np.bool_] = same[step.column("operands", "value")]
-    return rows & (step.column("operands", "flags") & int(flag) != 0)
+    rows: NDArray[np.bool_] = same[step.column("operands", "value")] & (
+        step.column("operands", "flags") & int(flag) != 0
+    )
+    return rows
 
 
 def _producer(step: Step, value: Value, before: int) -> Op | None:
@@ -139,7 +145,7 @@ def _histogram(array: NDArray[Any]) -> Histogram | None:
     if not numbers.size:
         return None
     low, high = numbers.min(), numbers.max()
-    shares = np.linspace(0, 1, _BINS + 1)
+    shares = np.linspace(0, 1, min(_BINS, math.isqrt(numbers.size)) + 1)
     edges = np.unique(np.clip(low * (1 - shares) + high * shares, low, high))  # `high - low` could overflow
     edges = edges if len(edges) > 1 else np.array([low, high])
     return Histogram(tuple(edges.tolist()), tuple(np.histogram(numbers, edges)[0].tolist()))

@@ -71,8 +71,8 @@ def plot(title: str, steps: Sequence[int], numbers: Numbers) -> Iterator[Text]:
     known = [number for number in numbers if number is not None]
     if not known:
         return
-    if len(steps) == 1:
-        yield Text.assemble(text(title, "bold"), f": {short(known[0])}")
+    if len(steps) == 1 or all(number == known[0] for number in known):
+        yield Text.assemble(text(title, "bold"), f": {short(known[0])}", " throughout" * (len(known) > 1))
         return
     columns = columns_of(steps, numbers, WIDTH)
     scale = _scale(columns)

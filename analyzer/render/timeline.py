@@ -118,7 +118,7 @@ def _extremes(title: str, measure: str, extremes: Sequence[Extreme], limit: int 
             extreme.module,
             extreme.dtype,
             short(extreme.magnitude),
-            f"{extreme.share_of_limit * 100:.3g}%",
+            f"{extreme.share_of_limit:.2%}" if extreme.share_of_limit >= 1e-4 else "<0.01%",
             f"{extreme.op} ({extreme.op_id})",
             place(extreme.location),
         )

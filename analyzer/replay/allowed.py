@@ -30,7 +30,11 @@ _FAMILIES = """
     arange linspace logspace rand rand_like randn randn_like randint randperm normal uniform bernoulli multinomial
     exponential log_normal cauchy geometric poisson standard_gamma sample_dirichlet dropout native_dropout
     gelu glu elu celu silu mish softplus softshrink hard* leaky_relu prelu_kernel rrelu_with_noise threshold
-    log_sigmoid_forward floor_divide polar complex abs eq ne lt le gt ge
+    log_sigmoid_forward floor_divide polar complex abs eq ne lt le gt ge copysign heaviside add_relu
+    cudnn_convolution* cudnn_grid_sampler cudnn_rnn slow_conv* conv_depthwise?d *_attention_forward fused_dropout
+    grouped_mm int_mm fake_quantize_* segment_reduce standard_gamma_grad dirichlet_grad geqrf ormqr lu_unpack
+    bincount bucketize searchsorted isin repeat_interleave rot90 block_diag diagonal_scatter *_window
+    random randint_like
 """.split()  # noqa: SIM905
 _TYPES = {"Tensor", "int", "SymInt", "float", "bool", "complex", "number", "Device", "Generator", "str"}
 # Text only ever chooses a variant of the arithmetic. No operator that takes a path or a message passes this.

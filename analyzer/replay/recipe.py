@@ -85,11 +85,13 @@ def _check_layout(value: Value) -> None:
 def _input(step: Step, value: Value, is_read: bool) -> Input | None:
     layout, note = value.layout, step.note_about_value("tensor", value.index)
     packed = tuple(math.prod(layout.shape[axis + 1 :]) for axis in range(len(layout.shape)))
-    strides = layout.strides if note and note.facts["form"] == "span" and layout.strides else packed
+    strides = packed if note and note.facts["form"] == "packed" else layout.strides or packed
     last = sum((size - 1) * stride for size, stride in zip(layout.shape, strides, strict=True))
     size = (last + 1) * ITEM_SIZES[layout.dtype] if layout.numel else 0
     if note is None and size and is_read and not value.flags & ValueFlag.UNWRITTEN:
         return None
+    if last >= MAX_ELEMENTS:
+        raise CannotReplay(f"value {value.id} spans too much memory to rebuild")
     data = note.data() if note else bytes(size)
     if len(data) < size:
         raise CannotReplay(f"value {value.id} was saved with {len(data):,} bytes, but its shape needs {size:,}")

@@ -98,6 +98,12 @@ def test_an_input_that_requires_grad_needs_no_optimizer(path):
     assert set(statuses(path).values()) == {"ok"}
 
 
+def test_nor_does_a_converted_one(path):
+    model, points = Net(), torch.randn(32, dtype=torch.float64, requires_grad=True).float().view(8, 4)
+    recorder.record(training(model, forward=lambda _: model(points)), path, steps=2)
+    assert set(statuses(path).values()) == {"ok"}
+
+
 def test_named_batches_and_activations(path):
     model = Net(lambda hidden: recorder.name(hidden, "hidden"))
 

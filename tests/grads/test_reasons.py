@@ -71,7 +71,7 @@ def without_grad(hidden):
     with torch.no_grad():
         hidden = hidden * 2  # here
         hidden = hidden + 1
-    return hidden
+    return hidden.relu() + 1
 
 
 def in_inference_mode(hidden):
@@ -101,8 +101,8 @@ def wrapped_with_requires_grad(hidden):
 
 
 def wrapped_as_parameter(hidden):
-    copy = nn.Parameter(hidden)  # here
-    return copy * 2
+    copy = nn.Parameter(hidden)
+    return copy * 2  # here, since wrapping runs no op
 
 
 def wrapped_as_new_leaf(hidden):
@@ -114,6 +114,12 @@ def wrapped_in_a_list(hidden):
     parts = hidden.sum(0)
     copy = torch.tensor([parts[0], parts[1], parts[2], parts[3]])  # here
     return copy * 2
+
+
+def wrapped_losses(hidden):
+    first, second = hidden.norm(), hidden.mean()
+    both = torch.tensor([first, second], requires_grad=True)  # here
+    return both.repeat(2)
 
 
 def through_numpy(hidden):
@@ -200,6 +206,7 @@ def root_of_zero(hidden):
         (wrapped_as_parameter, "none", "re-wrapped"),
         (wrapped_as_new_leaf, "none", "re-wrapped"),
         (wrapped_in_a_list, "none", "re-wrapped"),
+        (wrapped_losses, "none", "re-wrapped"),
         (through_item, "none", "python-number"),
         (dropped, "none", "unused"),
         (Swallow.apply, "none", "backward-none"),
@@ -228,6 +235,16 @@ def test_a_parameter_used_through_data(judge):
     found = judge(training(model, forward=forward))
     check(found["first.bias"], "none", "detach")
     assert found["first.weight"]["status"] == "ok"
+
+
+def test_a_parameter_wrapped_as_a_new_leaf(judge):
+    model = Net()
+
+    def forward(x):
+        bias = model.first.bias.detach().requires_grad_()  # here
+        return model.last(x @ model.first.weight + bias).sum()
+
+    check(judge(training(model, forward=forward))["first.bias"], "none", "re-wrapped")
 
 
 def test_zeros_left_by_zero_grad_do_not_hide_a_cut(judge):

@@ -113,13 +113,14 @@ class _Judge:
         if not last.leaf:
             reason = self._reasons(last.step).not_leaf(last)
             return "none" if reason else "ok", reason, last
-        if reason := self._reasons(last.step).stale_copy(last):
+        if last.declared and (reason := self._reasons(last.step).stale_copy(last)):
             return "not-updated", reason, last
         if self._moved(seen) or not self._is_weight(seen) or not self._sightings.update_steps or not last.fingerprints:
             return "ok", None, last
         updated = [sighting for sighting in useful if sighting.optimizer]
         if updated:
-            return "not-updated", self._reasons(updated[-1].step).unmoved(updated[-1]), updated[-1]
+            reason = self._reasons(updated[-1].step).unmoved(updated[-1])
+            return "none" if reason.slug == "re-wrapped" else "not-updated", reason, updated[-1]
         if any(sighting.optimizer for sighting in seen):
             return "ok", None, last  # its gradient is still being accumulated
         return "not-updated", self._reasons(last.step).no_optimizer(last), last

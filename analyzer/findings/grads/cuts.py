@@ -4,6 +4,7 @@ Data is followed by storage and version, which `detach`, `.data` and views keep.
 gives every piece of data its fate, so that a model with thousands of parameters costs no more than a model with one.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import IntEnum
@@ -28,8 +29,9 @@ class How(IntEnum):
     INTEGER = 3
     NO_GRAD = 4
     DETACHED = 5
-    REWRAPPED = 6
-    CONNECTED = 7
+    REWRAPPED_UNSEEN = 6
+    REWRAPPED = 7
+    CONNECTED = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Cuts:
         self._data: list[Data] = list(zip(*columns, strict=True))
         self._flows: list[_Flow] = []
         self._maker: dict[Data, int] = {}
+        self._last_reader: dict[Data, int] = {}
         self._tracked: set[Data] = set()  # read at least once as a tensor that requires grad
         self._detaches = defaultdict[Data, list[int]](list)
         self._literals: list[int] = []  # ops that bring in a tensor built outside torch
@@ -91,8 +94,9 @@ class Cuts:
             elif family in ("lift_fresh", "lift_fresh_copy"):
                 self._literals.append(index)
             inputs = [(data, bool(bits & tracked)) for data, bits in taken if bits & carries]
-            for (storage, _), _ in inputs:
-                self.first_reader.setdefault(storage, index)
+            for data, _ in inputs:
+                self.first_reader.setdefault(data[0], index)
+                self._last_reader[data] = index
             outputs = [(self._data[value], floating[value]) for value in made]
             self._maker.update((data, index) for data, _ in outputs)
             if inputs:
@@ -144,9 +148,9 @@ class Cuts:
         found = []
         for data, floating in flow.outputs:
             if data in self._leaves and flow.grad_enabled:
-                found.append(Fate(How.REWRAPPED, _or(self._own_detach(data, len(self._step)), flow.index)))
+                found.append(self._new_leaf(data, flow.index))
             elif floating and (flow.grad_enabled or self._is_tracked_result(data)):
-                found.append(fates.get(data, Fate(How.DEAD_END, flow.index)))
+                found.append(fates.get(data) or self._end(How.DEAD_END, flow.index))
             elif not flow.grad_enabled and data in revived:
                 found.append(revived[data])
             elif not floating and data in self._feeding_loss and flow.grad_enabled:
@@ -159,21 +163,21 @@ class Cuts:
     def _fate_at(self, flow: _Flow, data: Data, tracked: bool, onward: Fate | None) -> Fate:
         if not flow.outputs:
             is_item = self._step.op(flow.index).operator.family == "local_scalar_dense"
-            copy = self._copy_of(flow.index) if is_item else None
-            return copy or Fate(How.LEFT_AS_NUMBER if is_item else How.DEAD_END, flow.index)
+            return self._end(How.LEFT_AS_NUMBER if is_item else How.DEAD_END, flow.index)
         feeds_loss = any(made in self._feeding_loss for made, _ in flow.outputs)
         if not tracked and (flow.grad_enabled or self._detaches.get(data)) and feeds_loss:
             detach = _or(self._own_detach(data, flow.index), self._last_detach(data, flow.index), flow.index)
             rewrapped = any(made in self._leaves for made, _ in flow.outputs)
-            return Fate(How.REWRAPPED if rewrapped or self._is_constructor(flow) else How.DETACHED, detach)
+            return Fate(How.REWRAPPED if rewrapped or self._is_constructor(flow, detach) else How.DETACHED, detach)
         if onward is not None and (tracked or not flow.grad_enabled):
             return onward
         return Fate(How.NO_GRAD if feeds_loss and not flow.grad_enabled else How.DEAD_END, flow.index)
 
-    def _is_constructor(self, flow: _Flow) -> bool:
-        """`torch.tensor(x)` detaches, copies, and detaches the copy in place."""
-        following = range(flow.index + 1, min(flow.index + 2, len(self._step)))
-        return any(self._step.op(index).name.startswith("aten.detach_.") for index in following)
+    def _is_constructor(self, flow: _Flow, detach: int) -> bool:
+        """`torch.tensor(x)` is a `detach` and then a `_to_copy`, which `.to()` would skip as it changes nothing."""
+        if detach != flow.index - 1 or (op := self._step.op(flow.index)).operator.family != "to_copy":
+            return False
+        return op.inputs[0].layout == op.outputs[0].layout
 
     def _last_detach(self, data: Data, before: int) -> int | None:
         return next((index for index in reversed(self._detaches.get(data, ())) if index < before), None)
@@ -185,15 +189,26 @@ class Cuts:
         detaches = reversed(self._detaches.get(data, ()))
         return next((index for index in detaches if index < before and stacks[index] != made_on), None)
 
-    def _copy_of(self, left_at: int) -> Fate | None:
-        """A tensor that feeds the loss and was built, outside torch, from the number that left at this op."""
-        left = self._step.op(left_at).inputs[0].summary
-        for index in (index for index in self._literals if index > left_at):
-            (built,) = self._step.op(index).outputs
-            summary = built.summary
-            if left and summary and data_of(built) in self._feeding_loss and left.min in (summary.min, summary.max):
-                return Fate(How.REWRAPPED, index)
-        return None
+    def _end(self, how: How, index: int) -> Fate:
+        """`torch.tensor([a, b])` reads `a` with no op, so only its number shows where a dead end really went."""
+        if self._literal_numbers:
+            op = self._step.op(index)
+            for number in (number for value in op.outputs or op.inputs for number in _telling_numbers(value)):
+                if self._literal_numbers.get(number, NO_ROW) > index:
+                    return Fate(How.REWRAPPED, self._literal_numbers[number])
+        return Fate(how, index)
+
+    @cached_property
+    def _literal_numbers(self) -> dict[float, int]:
+        built = ((index, value) for index in self._literals for value in self._step.op(index).outputs)
+        feeding = ((index, value) for index, value in built if data_of(value) in self._feeding_loss)
+        return {number: index for index, value in feeding for number in _telling_numbers(value)}
+
+    def _new_leaf(self, data: Data, made_at: int) -> Fate:
+        """`nn.Parameter(x)` runs no op, so a use of it stands in for its line."""
+        if (detach := self._own_detach(data, len(self._step))) is not None:
+            return Fate(How.REWRAPPED, detach)
+        return Fate(How.REWRAPPED_UNSEEN, self._last_reader.get(data, made_at))
 
     def detach_of(self, value: Value) -> Op | None:
         index = self._own_detach(data_of(value), len(self._step))
@@ -219,6 +234,12 @@ class Cuts:
                 elif not flow.grad_enabled or not floating:
                     cuts[made] = Fate(How.INTEGER if flow.grad_enabled else How.NO_GRAD, flow.index)
         return cuts
+
+
+def _telling_numbers(value: Value) -> list[float]:
+    """Those of its known elements that are unlikely to turn up elsewhere by chance."""
+    known = (value.summary.min, value.summary.max, *value.summary.samples) if value.summary else ()
+    return [number for number in known if math.isfinite(number) and not (number * 16).is_integer()]
 
 
 def _or(*indices: int | None) -> int:

@@ -8,12 +8,13 @@ import numpy as np
 from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.grads.answer import Reason
 from analyzer.findings.grads.cuts import Cuts, Fate, How
+from analyzer.findings.grads.marks import mark_rows
 from analyzer.findings.grads.sightings import Sighting
 from analyzer.findings.grads.upstream import Test, Upstream, is_missing, is_non_finite, is_zero
 from analyzer.model import Frame, Node, Op, Value
 from analyzer.step import Step
 from analyzer.words import number
-from recorder.tracefile.schema import NO_ROW, Phase
+from recorder.tracefile.schema import NO_ROW, Phase, Role, ValueFlag
 
 _IF_MEANT = "if it is not meant to learn, set `requires_grad=False`"
 _CUTS = {
@@ -36,6 +37,11 @@ _CUTS = {
         "re-wrapped",
         "the data is wrapped in a new tensor, which has no history, and the loss uses that",
         "use the tensor itself; join tensors with `torch.stack`, and convert them with `.to()`",
+    ),
+    How.REWRAPPED_UNSEEN: (
+        "re-wrapped",
+        "before this line the data is wrapped in a new leaf, as by `nn.Parameter(x)`, and the loss uses that",
+        "use the tensor itself",
     ),
     How.LEFT_DETACHED: (
         "detach",
@@ -95,7 +101,8 @@ class Reasons:
         return self._cut(fate) if fate else Reason("frozen", "`requires_grad` is False", self._first_line(sighting))
 
     def no_gradient(self, sighting: Sighting) -> Reason:
-        if node := self._origin(sighting, is_missing):
+        node = self._origin(sighting, is_missing)
+        if node and not node.name[-1].isdigit():  # torch's own nodes withhold only what was not asked for
             explanation = f"`{node.name}` received a gradient and passed none on"
             return Reason("backward-none", explanation, node.location, "return a gradient for this input in `backward`")
         value = self._value(sighting)
@@ -107,6 +114,8 @@ class Reasons:
             return self._cut(fate)
         if not self.is_in_graph(sighting) and (detach := self._cuts.detach_of(value)):
             return self._cut(Fate(How.REWRAPPED, detach.index))
+        if not sighting.leaf and not self.is_in_graph(sighting):
+            return Reason("unused", "the loss uses its data, but not through this tensor")
         explanation = "it feeds the loss, but no backward pass stored a gradient for it, as with `inputs=` or `grad()`"
         return Reason("not-requested", explanation, self._first_line(sighting))
 
@@ -151,16 +160,19 @@ class Reasons:
     def not_leaf(self, sighting: Sighting) -> Reason | None:
         """A tensor that stands in for a weight, but is only another form of a leaf that nothing updates."""
         leaf = None if sighting.node == NO_ROW else self._upstream.leaf_behind(sighting.node)
-        if not sighting.parameter and (leaf is None or leaf.storage in self._marked_storages):
+        if not sighting.parameter and (leaf is None or not self._is_stray(leaf)):
             return None
         made_on = None if sighting.node == NO_ROW else self._upstream.node(sighting.node).location
         explanation = "it is not a leaf, but the result of a reshape, `.to()` or other op, so it keeps no gradient"
         return Reason("not-leaf", explanation, made_on or self._first_line(sighting), _MAKE_A_LEAF)
 
-    @cached_property
-    def _marked_storages(self) -> set[int]:
-        values = self.step.column("marks", "value")[self.step.column("marks", "optimizer") != 0]
-        return set(self.step.column("values", "storage")[values[values != NO_ROW]].tolist())
+    def _is_stray(self, leaf: Value) -> bool:
+        """Neither a parameter nor computed from other tensors, as the inputs that a checkpoint detaches are."""
+        step = self.step
+        marked = step.column("marks", "value")[step.column("marks", "role") == Role.PARAMETER]
+        maker = int(step.producers[leaf.index])
+        is_computed = maker != NO_ROW and bool(step.op(maker).inputs) and not leaf.flags & ValueFlag.OUTSIDE
+        return not is_computed and leaf.storage not in step.column("values", "storage")[marked]
 
     def no_optimizer(self, sighting: Sighting) -> Reason:
         remedy = f"build the optimizer after the model is complete, or add it with `add_param_group`; {_IF_MEANT}"
@@ -172,7 +184,9 @@ class Reasons:
         write = self._last_write(sighting)
         line = write.location if write else self._update_line(sighting)
         if sighting.content_at_update in ("none", "zero"):
-            explanation = "its gradient was cleared between `backward` and the optimizer's step"
+            if self._others_kept_gradients(sighting) and (detach := self._cuts.detach_of(self._value(sighting))):
+                return self._cut(Fate(How.REWRAPPED, detach.index))  # the gradient went to a leaf that shares its data
+            explanation = "`backward` made a gradient for its data, but by the optimizer's step it had none"
             return Reason("cleared", explanation, line, "call `zero_grad` before `backward`, or after `step`")
         rates = self._learning_rates(sighting)
         if rates and not any(rates):
@@ -187,6 +201,14 @@ class Reasons:
         if value.dtype in ("float16", "bfloat16"):
             remedy = "keep the weights in float32 and use autocast, or raise the learning rate"
         return Reason("rounding", explanation + _spacing(value), line, remedy)
+
+    def _others_kept_gradients(self, sighting: Sighting) -> bool:
+        """`zero_grad` would have cleared those of its whole optimizer."""
+        texts = self.step.trace.texts
+        marks = (
+            mark for mark in mark_rows(self.step, Role.GRADIENT) if texts.name(mark.optimizer) == sighting.optimizer
+        )
+        return any(mark.value != NO_ROW and self.step.value_peaks[mark.value] for mark in marks)
 
     def _learning_rates(self, sighting: Sighting) -> list[float]:
         updates = [note.facts for note in self.step.notes("update") if note.op <= sighting.update_position]

@@ -1,8 +1,9 @@
 """What each step shows of each parameter and named tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
 from analyzer.findings.grads.norms import Norms, was_skipped
 from analyzer.step import Step
+from analyzer.words import form
 from recorder.tracefile.schema import NO_ROW, MarkFlag, Role, ValueFlag
 
 Content = Literal["none", "zero", "non-finite", "some"]
@@ -120,17 +122,28 @@ class _Step:
         """The graph also has the leaves that no module or optimizer holds, and each as it was before any update."""
         step, leaves = self.step, self.step.column("nodes", "leaf")
         by_place = {self._place(sighting.value): sighting for sighting in found.values()}
-        for leaf in leaves[leaves != NO_ROW].tolist():
-            name = step.trace.texts.name(step.column("values", "name").item(leaf))
-            sighting = by_place.get(self._place(leaf))
-            if sighting is None and name and name not in found and step.producers[leaf] == NO_ROW:
-                sighting = found[name] = self._sighting(leaf, True)
+        for node in np.flatnonzero(leaves != NO_ROW).tolist():
+            leaf = int(leaves[node])
+            if sighting := by_place.get(self._place(leaf)):
+                sighting.requires_grad = True  # even if it was frozen again by the end of the step
+                self._take_contents(sighting, leaf)
+            elif step.producers[leaf] == NO_ROW:
+                sighting = by_place[self._place(leaf)] = found[self._free_name(leaf, found)] = self._sighting(
+                    leaf, True
+                )
                 sighting.parameter = self._has_flag(leaf, ValueFlag.PARAMETER)
                 sighting.declared = self._has_flag(leaf, ValueFlag.PARAMETER | ValueFlag.NAMED)
                 self._take_versions(sighting)
-            if sighting is not None:
-                sighting.requires_grad = True  # even if it was frozen again by the end of the step
-                self._take_contents(sighting, leaf)
+                self._take_received(sighting, node, 0)
+
+    def _free_name(self, leaf: int, taken: Container[str]) -> str:
+        value = self.step.value(leaf)
+        name = value.name or f"unnamed {form(value)}"
+        return next(free for free in chain([name], (f"{name}#{number}" for number in count(2))) if free not in taken)
+
+    def _take_received(self, sighting: Sighting, node: int, slot: int) -> None:
+        received = self.step.node(node).received.get(slot)
+        self._take_gradient(sighting, NO_ROW if received is None else received.index)
 
     def _has_flag(self, value: int, flags: ValueFlag) -> bool:
         return bool(self.step.column("values", "flags").item(value) & flags)
@@ -158,6 +171,5 @@ class _Step:
             nodes = step.column("nodes", "sequence") == facts["sequence"]
         for node in np.flatnonzero(nodes).tolist():
             sighting.node = node
-            received = step.node(node).received.get(facts["slot"])
-            self._take_gradient(sighting, NO_ROW if received is None else received.index)
+            self._take_received(sighting, node, facts["slot"])
         return sighting
