@@ -133,7 +133,7 @@ class Autograd:
         self._session.safely(self._add_gradients, state.index, received, emitted)
 
     def _add_gradients(self, index: int, received: Sequence[Any], emitted: Sequence[Any]) -> None:
-        rows, read = self._session.rows, self._session.values.read
+        rows, read = self._session.rows, self._session.values.look
         for is_emitted, gradients in enumerate((received, emitted)):
             for slot, gradient in enumerate(gradients):
                 if gradient is not None:

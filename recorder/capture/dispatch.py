@@ -1,6 +1,8 @@
 """The dispatch mode, and how to run an op from inside it with the result that it has outside."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -44,11 +46,35 @@ class Mode(TorchDispatchMode):
             for mode in reversed(later):
                 _push_mode(mode)
 
+    @contextmanager
+    def replaced_by(self, other: "Mode | None") -> Iterator[None]:
+        """Another mode, or none, takes this one's place in the stack."""
+        modes = _get_current_dispatch_mode_stack()
+        _set_stack([other if mode is self else mode for mode in modes])
+        try:
+            yield
+        finally:
+            _set_stack(modes)
+
     @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if types and any(map(_hides_collectives, types)):
+            return NotImplemented  # the subclass takes the op apart, and the parts come back here
         return self._handler(func, args, kwargs or {})
+
+
+def _set_stack(modes: list[Any]) -> None:
+    for _ in range(_C._len_torch_dispatch_stack()):
+        _pop_mode()
+    for mode in filter(None, modes):
+        _push_mode(mode)
+
+
+@cache
+def _hides_collectives(kind: type) -> bool:
+    return any(base.__name__ in ("DTensor", "AsyncCollectiveTensor") for base in kind.__mro__)
 
 
 def run_with_keys(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

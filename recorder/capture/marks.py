@@ -33,7 +33,7 @@ class Marks:
     ) -> Value | None:
         value = None
         if tensor is not None:
-            value = self._values.read(tensor)
+            value = self._values.look(tensor)
             if tensor.requires_grad:
                 flags |= _REQUIRES_GRAD if tensor.is_leaf else _REQUIRES_GRAD | _NOT_LEAF
             if value.kinds:
@@ -63,7 +63,7 @@ class Marks:
         for role, name, tensor in self._modules.tensors():
             name_id = self._rows.strings.id_of(name)
             self._values.give_name(tensor, name_id, ValueFlag.PARAMETER if role is Role.PARAMETER else 0)
-            self.add(role, self._values.name_of(self._values.read(tensor)), tensor)
+            self.add(role, self._values.name_of(self._values.look(tensor)), tensor)
 
     @property
     def step_looks_bad(self) -> bool:

@@ -49,6 +49,8 @@ class Observer:
             session.report_fault(error)
             return func(*args, **kwargs)
         if session.is_recording and not operator.is_ignored:
+            if operator.is_diverted:
+                return session.collectives.handle(operator, args, kwargs)
             try:
                 with session.lock:
                     call = self._before(operator, args, kwargs)
@@ -70,6 +72,9 @@ class Observer:
             except Exception as error:
                 session.report_fault(error)
         return result
+
+    def operator_of(self, func: Any) -> Operator:
+        return self._operators.get(id(func)) or self._new_operator(func)
 
     def _new_operator(self, func: Any) -> Operator:
         operator = self._operators[id(func)] = Operator(func, self._session.strings)

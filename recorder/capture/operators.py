@@ -18,9 +18,17 @@ _ALLOCATES = _names(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided empty_quantized"
     " empty_affine_quantized empty_per_channel_affine_quantized"
 )
-_READS_ONLY_SHAPE = re.compile(r".*_like|new_.*|sym_.*|is_same_size|record_stream|has_compatible_shallow_copy_type")
+_READS_ONLY_SHAPE = re.compile(
+    r".*_like|new_.*|sym_.*|is_same_size|record_stream|has_compatible_shallow_copy_type|(monitored_)?barrier"
+)
 _OVERWRITES_SELF = _names("copy fill zero normal uniform bernoulli exponential cauchy log_normal geometric random")
-_UNDECLARED_VIEWS = _names("unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_UNDECLARED_VIEWS = _names(
+    "unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk wait_tensor wrap_tensor_autograd"
+)
+_COLLECTIVE_NAMESPACES = _names("c10d _c10d_functional _dtensor")
+_MOVES_NO_DATA = _names(
+    "barrier monitored_barrier check_for_nan wait_tensor wrap_tensor_autograd mesh_get_process_group"
+)
 _KEEPS_ORDER = _names(
     "view unsafe_view reshape reshape_alias detach alias squeeze unsqueeze expand slice select split"
     " split_with_sizes unbind flatten unflatten narrow lift_fresh"
@@ -73,7 +81,8 @@ class Operator:
         self.reshapes_in_place = reshapes_in_place = torch.Tag.inplace_view in tags
 
         self.is_ignored = namespace in ("profiler", "prim")
-        self.is_collective = namespace in ("c10d", "_c10d_functional")
+        self.is_collective = namespace in _COLLECTIVE_NAMESPACES and family not in _MOVES_NO_DATA
+        self.is_diverted = self.is_collective or self.name == "fsdp.all_gather_copy_in.default"  # to `Collectives`
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.allocates = namespace == "aten" and family in _ALLOCATES
         # A composite such as `reshape` or `to`, which arrives whole under inference mode, may copy instead.
@@ -124,6 +133,8 @@ class Operator:
         if self.updates_statistics and name in _RUNNING_STATISTICS:  # a write that the schema omits
             training = given.get("training", given.get("use_input_stats", True))
             return OperandFlag.READ | OperandFlag.WRITTEN if training else OperandFlag.READ
+        if name == "all_gather_output" and self.family == "all_gather_copy_in":  # FSDP's, whose schema omits it
+            return OperandFlag.WRITTEN
         if self.is_view or _READS_ONLY_SHAPE.fullmatch(self.family):
             return OperandFlag(0)
         return OperandFlag.READ

@@ -11,6 +11,7 @@ import torch
 
 from recorder import stats
 from recorder.capture.autograd import Autograd
+from recorder.capture.collectives import Collectives
 from recorder.capture.dispatch import Mode
 from recorder.capture.evidence import Evidence
 from recorder.capture.marks import Marks
@@ -18,6 +19,7 @@ from recorder.capture.modules import Modules
 from recorder.capture.observer import Observer
 from recorder.capture.optimizers import Optimizers
 from recorder.capture.private import Unobserved, never_compiled
+from recorder.capture.regions import Regions
 from recorder.capture.rows import Rows, Strings
 from recorder.capture.setup import describe_setup
 from recorder.capture.sites import Sites
@@ -53,7 +55,10 @@ class Session:
         self.autograd = Autograd(self)
         self.optimizers = Optimizers(self)
         self.steps = Steps(self.end_step, lambda: self.autograd.depth > 0)
-        self._mode = Mode(Observer(self).handle)
+        self.collectives = Collectives(self)
+        self.regions = Regions(self)
+        self.observer = Observer(self)
+        self.mode = Mode(self.observer.handle)
         self._stance: Any = None
         self._is_flushing = False
         self._has_flushed = False  # whether a part of this step has left `rows`
@@ -71,25 +76,27 @@ class Session:
         self.values.distrust()
         self.autograd.install()
         self.optimizers.install()
+        self.regions.install()
         if self.options.eager:
             self._stance = torch.compiler.set_stance("force_eager")
-        self._mode.__enter__()
+        self.mode.__enter__()
         self.is_recording = True
 
     def detach(self) -> None:
         """Leaves no hook or patch behind. Called from inside an op or a backward pass, it needs a second call."""
         self.is_recording = False
         self.optimizers.remove()
+        self.regions.remove()
         self.autograd.remove()
         if torch._C._current_graph_task_id() == -1:  # the engine would put the mode back
-            self._mode.leave()
+            self.mode.leave()
         if self._stance is not None:
             stance, self._stance = self._stance, None
             stance.__exit__(None, None, None)
 
     def sees_this_thread(self) -> bool:
         """Another thread's training is not recorded, but autograd's own workers are."""
-        return self.is_recording and (get_ident() == self._thread or self._mode.is_active())
+        return self.is_recording and (get_ident() == self._thread or self.mode.is_active())
 
     @never_compiled
     def safely(self, action: Callable[..., object], *args: Any) -> None:
@@ -144,6 +151,7 @@ class Session:
         self.rows.add_note("name", self.rows.op_count, facts)
 
     def flush(self) -> None:
+        self.values.settle()
         self._is_flushing = self._has_flushed = True
         self.sink.write_rows(self.rows.step, self.rows.take())
         self._is_flushing = False

@@ -32,6 +32,10 @@ class Steps:
         self._explicit = self.did_work = True
         self.counts_module_calls = False
 
+    @property
+    def in_explicit_step(self) -> bool:
+        return self._explicit and self.did_work
+
     def end_if_due(self) -> None:
         if self.end_is_due and not self._in_backward():
             self._end_step()

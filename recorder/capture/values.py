@@ -78,6 +78,19 @@ class Values:
         self._layouts: dict[Any, Layout] = {}
         self._storage_count = 0
         self._stamp = 0
+        # `read` for hooks and marks, which unlike an op may come before a collective has delivered the elements.
+        self.look: Callable[[torch.Tensor], Value] = self.read
+
+    def settle(self) -> None:
+        """Makes sure that every summary has arrived. Here each does at once."""
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage:
+        return self._locate(tensor)[2]
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        """The tensor's next reader declares and measures it anew."""
+        _, _, storage, layout, offset = self._locate(tensor)
+        storage.values.pop((layout.string_id, offset), None)
 
     def begin_step(self) -> None:
         self._stamp += 1
