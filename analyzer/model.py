@@ -94,7 +94,7 @@ class Value:
     offset: int
     layout: Layout
     flags: ValueFlag
-    summary: Summary | None  # None is "not measured"
+    summary: Summary | None = field(compare=False)  # None is "not measured"
     ordered: bool  # False when the fingerprint, projections and samples are those of the value before a transpose
 
     @property

@@ -117,6 +117,8 @@ class Step:
         row = int(self.summary_rows[index])
         summary = None if row == NO_ROW else self._build_summary(row)
         borrowed = row != NO_ROW and self._cell("summaries", "value", row) != index
+        if borrowed and not name:  # `weight.t()` is still the weight
+            name = self._cell("values", "name", self._cell("values", "like", index))
         ordered = not (borrowed and flags & ValueFlag.REORDERED)
         texts = self.trace.texts
         return Value(

@@ -34,7 +34,8 @@ def place(frame: Frame | None) -> str:
 
 def op_at(op: Op) -> str:
     """`aten.exp` at model.py:86"""
-    return f"`{op.node or op.operator.short_name}` at {place(op.location)}"
+    name = op.operator.short_name if op.flags & op.flags.OWN_STACK else op.node or op.operator.short_name
+    return f"`{name}` at {place(op.location)}"
 
 
 def form(value: Value) -> str:
@@ -49,8 +50,9 @@ def contents(value: Value) -> str:
         return "not measured"
     counts = (("nan", summary.nan), ("inf", summary.pos_inf), ("-inf", summary.neg_inf))
     parts = [f"{count:,} {name}" for name, count in counts if count]
+    show = number if "float" in value.dtype or "complex" in value.dtype else "{:.0f}".format
     if summary.min == summary.max:
-        parts.append(number(summary.min))
+        parts.append(show(summary.min))
     elif summary.min < summary.max:
-        parts.append(f"{number(summary.min)} to {number(summary.max)}")
+        parts.append(f"{show(summary.min)} to {show(summary.max)}")
     return ", ".join(parts) or "empty"

@@ -1,0 +1,220 @@
+"""Names the cause of a birth from the numbers at its witness. Each rule answers only when they establish it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.first_bad.blame import LOGARITHMS
+from analyzer.findings.first_bad.operands import SOFTMAX
+from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN
+from analyzer.findings.first_bad.scene import Scene
+from analyzer.words import number
+
+
+class Cause(NamedTuple):
+    slug: str
+    explanation: str
+    remedy: str | None = None
+    zero: str | None = None  # the argument whose zero did it
+    huge: bool = False  # whether the size of its operands did it
+
+
+_DOMAINS = {
+    "sqrt": (0, math.inf),
+    "rsqrt": (0, math.inf),
+    "acos": (-1, 1),
+    "asin": (-1, 1),
+    "atanh": (-1, 1),
+    "erfinv": (-1, 1),
+    "acosh": (1, math.inf),
+    "logit": (0, 1),
+}
+_POLES_AT_ENDS = ("atanh", "erfinv", "logit")
+_MEANS = frozenset(
+    "mean nanmean mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy median"
+    " binary_cross_entropy_with_logits nll_loss_forward".split()
+)
+_SPREADS = ("std", "var", "std_mean", "var_mean")
+_CASTS = ("to_copy", "copy", "to")
+# These have no pole: from finite operands, they give an inf only by overflowing.
+_NO_POLES = frozenset(
+    "add sub rsub mul lerp addcmul exp exp2 expm1 sinh cosh square sum nansum mean cumsum prod cumprod mm bmm addmm"
+    " baddbmm mv addmv dot linear matmul convolution convolution_backward norm linalg_vector_norm mse_loss"
+    " mse_loss_backward smooth_l1_loss huber_loss var std var_mean std_mean index_put index_add scatter_add"
+    " embedding_dense_backward native_dropout tanh_backward sigmoid_backward gelu_backward silu_backward softplus"
+    " softmax_backward_data log_softmax log_softmax_backward_data nll_loss_forward cdist_forward euclidean_dist"
+    " linalg_matrix_exp amp_foreach_non_finite_check_and_unscale".split()
+)
+
+
+def _division(scene: Scene) -> Cause | None:
+    family = scene.family
+    if family in ("div", "true_divide", "floor_divide", "fmod", "remainder"):
+        top, name = scene.number("self"), "other" if "other" in scene.op.arguments else "scalar"
+    elif family == "addcdiv":
+        top, name = scene.number("tensor1"), "tensor2"
+    elif family in ("reciprocal", "rsqrt") or (family == "pow" and (scene.number("exponent") or 0) < 0):
+        top, name = 1.0, "self"
+    else:
+        return None
+    bottom = scene.number(name)
+    if bottom is not None and top is not None and math.isinf(top) and math.isinf(bottom):
+        return Cause("inf-over-inf", "inf / inf", "keep the inf out of this division")
+    if bottom != 0:
+        return _overflow(scene) if bottom and scene.kind & INF and scene.operands_are_finite else None
+    remedy = "keep the divisor away from 0 (clamp it, or add an epsilon), or leave these elements out before dividing"
+    if top == 0:
+        return Cause("zero-over-zero", "0 / 0", remedy, zero=name)
+    return Cause("division-by-zero", "division by 0", remedy, zero=name)
+
+
+def _logarithm(scene: Scene) -> Cause | None:
+    name = "other" if scene.family == "xlogy" else "self"
+    operand = scene.number(name)
+    if scene.family not in LOGARITHMS | {"xlogy"} or operand is None:
+        return None
+    operand += scene.family == "log1p"
+    if operand == 0:
+        remedy = "clamp the operand above 0, or use a fused form: `log_softmax`, `logsigmoid`, a loss `_with_logits`"
+        return Cause("log-of-zero", "log of 0", remedy, zero=name)
+    if operand < 0:
+        return Cause("log-of-negative", "log of a negative number", "make the operand positive first, or clamp it")
+    return None
+
+
+def _domain(scene: Scene) -> Cause | None:
+    operand, exponent = scene.number("self"), scene.number("exponent")
+    if operand is None:
+        return None
+    if scene.family == "pow" and operand < 0 and exponent is not None and exponent % 1:
+        remedy = "clamp the base at a small positive number, or raise its `abs()` and restore the sign"
+        return Cause("out-of-domain", "a negative number to a fractional power", remedy)
+    low, high = _DOMAINS.get(scene.family, (-math.inf, math.inf))
+    if operand < low or operand > high or (scene.family in _POLES_AT_ENDS and operand in (low, high)):
+        bounds = f"above {low}" if math.isinf(high) else f"inside ({low}, {high})"
+        return Cause(
+            "out-of-domain",
+            f"{number(operand)} is outside the domain of {scene.family}",
+            f"clamp the operand to just {bounds}",
+        )
+    return None
+
+
+def _infinities(scene: Scene) -> Cause | None:
+    operands = list(scene.numbers.values())
+    infinite = sum(map(math.isinf, operands))
+    if scene.kind != NAN:
+        return None
+    if scene.family in ("mul", "addcmul") and infinite and 0 in operands:
+        zero = next(name for name, operand in scene.numbers.items() if operand == 0)
+        remedy = "select with `masked_fill` or `torch.where` instead of multiplying"
+        return Cause("zero-times-inf", "0 * inf", remedy, zero=zero)
+    row = scene.slices.get("self", {}) if scene.family in ("sum", "mean") else {}
+    if (scene.family in ("add", "sub", "rsub", "lerp") and infinite > 1) or (row.get("pos_inf") and row.get("neg_inf")):
+        return Cause(
+            "inf-minus-inf", "inf - inf", "use a large finite number in place of the inf, or mask after this op"
+        )
+    return None
+
+
+def fully_masked_row() -> Cause:
+    remedy = "leave at least one position of each row unmasked, or mask with `torch.finfo(dtype).min` instead of -inf"
+    return Cause("fully-masked-row", "every element of a row is masked with -inf", remedy)
+
+
+def _softmax(scene: Scene) -> Cause | None:
+    row = scene.slices.get("self")
+    if scene.family not in SOFTMAX or row is None:
+        return None
+    if row["neg_inf"] == row["numel"]:
+        return fully_masked_row()
+    return (
+        Cause("inf-minus-inf", "a row holds +inf, so softmax computes inf - inf", "mask with -inf, not +inf")
+        if row["pos_inf"]
+        else None
+    )
+
+
+def _too_few(scene: Scene) -> Cause | None:
+    operand = scene.values.get("self")
+    if operand is None or scene.kind != NAN:
+        return None
+    weight = scene.op.outputs[-1].summary if "nll_loss" in scene.family else None
+    if (scene.family in _MEANS and not operand.layout.numel) or (weight and weight.max == 0):
+        what = "every target is ignored, so the mean is over no elements" if weight else "a mean over no elements"
+        return Cause(
+            "empty-mean", what, "skip this term when nothing is selected, or divide its sum by `count.clamp(min=1)`"
+        )
+    count = operand.layout.numel // max(scene.result.layout.numel, 1)
+    correction = scene.op.arguments.get("correction")
+    if scene.family in _SPREADS and count <= (1 if correction is None else correction):
+        remedy = "pass `correction=0`, or drop batches this small (`drop_last=True`)"
+        return Cause("too-few-elements", f"the unbiased spread of {count} element{'s' * (count != 1)}", remedy)
+    return None
+
+
+def _ctc(scene: Scene) -> Cause | None:
+    frames, labels = scene.op.arguments.get("input_lengths"), scene.op.arguments.get("target_lengths")
+    if scene.family != "ctc_loss" or not (isinstance(frames, list) and isinstance(labels, list)):
+        return None
+    if any(length < needed for length, needed in zip(frames, labels, strict=False)):
+        remedy = "drop such samples, or pass `zero_infinity=True`"
+        return Cause("no-alignment", "a target is longer than its input, so it has no alignment", remedy)
+    return None
+
+
+def _cast(scene: Scene) -> Cause | None:
+    operand, limits = scene.values.get("src") or scene.values.get("self"), FLOAT_LIMITS.get(scene.result.dtype)
+    if scene.family not in _CASTS or not (operand and operand.summary and limits) or operand.summary.peak <= limits.max:
+        return None
+    explanation = f"a cast from {operand.dtype} to {scene.result.dtype}, which ends at {number(limits.max)}"
+    return Cause(
+        "cast-overflow",
+        explanation,
+        "rescale or clamp before the cast, or keep this tensor in a wider dtype",
+        huge=True,
+    )
+
+
+def _overflow(scene: Scene) -> Cause:
+    dtype = scene.result.dtype
+    limit = f", which ends at {number(FLOAT_LIMITS[dtype].max)}" if dtype in FLOAT_LIMITS else ""
+    if dtype == "float16" or dtype.startswith("float8"):
+        remedy = "compute this in float32 or bfloat16, or scale its operands down"
+    elif scene.family in ("exp", "expm1", "exp2", "prod", "cumprod"):
+        remedy = "clamp the operand, or stay in log space (`logsumexp`, `softplus`, a sum of logs)"
+    else:
+        remedy = "find why the operands are this large: check the learning rate, the scale of the inputs and clipping"
+    return Cause("overflow", f"overflow of {dtype}{limit}", remedy, huge=True)
+
+
+def _plain_overflow(scene: Scene) -> Cause | None:
+    is_power = scene.family == "pow" and (scene.number("self") or (scene.number("exponent") or 0) > 0)
+    has_no_pole = scene.family in _NO_POLES or is_power or "collective" in scene.op.operator.traits
+    is_finite = scene.operands_are_finite or scene.family in ("addmm", "baddbmm")
+    return _overflow(scene) if has_no_pole and is_finite and scene.kind & INF else None
+
+
+_RULES: tuple[Callable[[Scene], Cause | None], ...] = (
+    _domain,
+    _division,
+    _logarithm,
+    _infinities,
+    _softmax,
+    _too_few,
+    _ctc,
+    _cast,
+    _plain_overflow,
+)
+
+
+def cause_of(scene: Scene) -> Cause:
+    if scene.kind == LARGE:
+        peak = scene.result.summary.peak if scene.result.summary else math.nan
+        return Cause("large", f"the result reaches {number(peak)}", huge=True)
+    for rule in _RULES:
+        if cause := rule(scene):
+            return cause
+    operands = "finite operands" if scene.operands_are_finite else "operands that hold an inf"
+    return Cause("unknown", f"{KIND_NAMES[scene.kind]} from {operands}; the recorded numbers do not show why")

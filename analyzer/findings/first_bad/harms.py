@@ -1,0 +1,139 @@
+"""Which bad marked values may be harm. Whether an inf was intended is judged later, from where it came."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from analyzer.findings.first_bad.answer import Harm
+from analyzer.findings.first_bad.scan import LARGE, Stretch, kinds_of
+from analyzer.model import Mark, Op, Value
+from analyzer.step import Step
+from analyzer.trace import Trace
+from recorder.tracefile.schema import MarkFlag, OpFlag, Role
+
+_ROLE_NAMES = {Role.ROOT: "loss", Role.RESULT: "loss"}
+
+
+@dataclass(frozen=True)
+class Suspect:
+    harm: Harm
+    role: Role
+    position: int
+    last_scale: float | None = None  # set when a gradient scaler skips this update and every later one
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it is a place where an inf may be kept on purpose, unlike a loss or a gradient."""
+        is_scalar = self.harm.value is None or self.harm.value.layout.numel == 1
+        return self.role is not Role.GRADIENT and not (self.harm.role == "loss" and is_scalar)
+
+
+class Harms:
+    def __init__(self, trace: Trace, above: float | None) -> None:
+        self._trace = trace
+        self._above = above
+        self._excused: set[tuple[object, ...]] = set()
+        self._recovered_at = -1
+        self._final_scale: float | None = None
+        self.skipped_steps: set[int] = set()
+
+    def excuse(self, suspect: Suspect) -> None:
+        """An intended inf stays where it is kept, so it need not be traced again in each step."""
+        if suspect.is_kept and suspect.harm.value:
+            self._excused.add(self._signature(suspect.role, suspect.harm.name, suspect.harm.value))
+
+    def _signature(self, role: Role, name: str, value: Value) -> tuple[object, ...]:
+        counts = value.summary and (value.summary.nan, value.summary.pos_inf, value.summary.neg_inf)
+        return (role, name, kinds_of(value, self._above), None if role is Role.RESULT else counts)
+
+    def by_step(self, stretch: Stretch) -> Iterator[list[Suspect]]:
+        marks = {step: [row for _, row in rows] for step, rows in groupby(stretch.bad_marks(), lambda mark: mark[0])}
+        for number in sorted({*marks, *stretch.steps_with_notes("result")}):
+            step = self._trace.step(number)
+            suspects = [suspect for row in marks.get(number, ()) if (suspect := self._judge(step, step.mark(row), row))]
+            suspects += self._returned_numbers(step)
+            if suspects:
+                yield sorted(suspects, key=lambda suspect: suspect.position)
+
+    def _returned_numbers(self, step: Step) -> Iterator[Suspect]:
+        for note in step.notes("result"):
+            number = float(note.facts["number"])
+            if not np.isfinite(number) or (self._above is not None and abs(number) > self._above):
+                items = (op for op in _ops_backwards(step) if op.operator.family == "local_scalar_dense")
+                value = next((op.inputs[0] for op in items if kinds_of(op.inputs[0], self._above)), None)
+                yield Suspect(
+                    Harm("loss", note.facts["name"], step.number, self._trace.rank, value), Role.RESULT, note.op
+                )
+
+    def _judge(self, step: Step, mark: Mark, row: int) -> Suspect | None:
+        value, role = mark.value, mark.role
+        kinds = kinds_of(value, self._above) if value else 0
+        if value is None or not kinds or mark.flags & MarkFlag.NESTED or (role is Role.STATE and kinds == LARGE):
+            return None
+        if self._signature(role, mark.name, value) in self._excused:
+            return None
+        harm = Harm(
+            _ROLE_NAMES.get(role, role.name.lower()), mark.name or "a leaf tensor", step.number, self._trace.rank, value
+        )
+        if role is Role.GRADIENT and self._was_mended(step, row):
+            return None
+        is_scaled = (step.column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any()
+        if not is_scaled or not (role is Role.GRADIENT or self._only_scaling_broke(step, value)):
+            return Suspect(harm, role, mark.position)
+        if kinds == LARGE:
+            return Suspect(harm, role, mark.position) if mark.flags & MarkFlag.BEFORE_UPDATE else None
+        return self._judge_scaled(Suspect(harm, role, mark.position))
+
+    def _was_mended(self, step: Step, row: int) -> bool:
+        """Whether the optimizer found this gradient good again, as after `nan_to_num_`."""
+        names, values = step.column("marks", "name"), step.column("marks", "value")
+        later = (
+            row
+            + 1
+            + np.flatnonzero(
+                (names[row + 1 :] == names[row]) & (step.column("marks", "role")[row + 1 :] == Role.GRADIENT)
+            )
+        )
+        for each in later.tolist():
+            mark = step.mark(each)
+            if mark.value is None or not kinds_of(mark.value, self._above):
+                return (
+                    mark.value is not None and bool(mark.flags & MarkFlag.BEFORE_UPDATE) and values[each] != values[row]
+                )
+        return False
+
+    def _only_scaling_broke(self, step: Step, value: Value) -> bool:
+        producer = int(step.producers[value.index])
+        op = step.op(producer) if producer >= 0 else None
+        return op is not None and bool(op.flags & OpFlag.SCALES_LOSS) and not kinds_of(op.inputs[0], self._above)
+
+    def _judge_scaled(self, suspect: Suspect) -> Suspect | None:
+        updates = self._scaler_updates(suspect.harm.step, suspect.position)
+        _, was_skipped, scale = next(updates, (0, True, np.inf))
+        if not was_skipped:
+            return suspect
+        self.skipped_steps.add(suspect.harm.step)
+        if self._recovered_at <= suspect.harm.step and self._final_scale is None:
+            for number, was_skipped, scale in updates:  # noqa: B007 (the last scale is used below)
+                if not was_skipped:
+                    self._recovered_at = number
+                    return None
+            self._final_scale = scale
+        return (
+            None
+            if self._final_scale is None
+            else Suspect(suspect.harm, suspect.role, suspect.position, self._final_scale)
+        )
+
+    def _scaler_updates(self, first: int, position: int) -> Iterator[tuple[int, bool, float]]:
+        numbers = self._trace.step_numbers
+        for number in numbers[np.searchsorted(numbers, first) :]:
+            for note in self._trace.step(number).notes("scaler"):
+                if number > first or note.op >= position:
+                    yield number, note.facts["skipped"], float(note.facts["scale"])
+
+
+def _ops_backwards(step: Step) -> Iterator[Op]:
+    return (step.op(index) for index in range(len(step) - 1, max(len(step) - 5000, -1), -1))

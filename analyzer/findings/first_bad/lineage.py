@@ -1,0 +1,132 @@
+"""Where a culprit's zero or huge operand came from, and since when it grew."""
+
+import numpy as np
+
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.first_bad.masks import read_places
+from analyzer.findings.first_bad.writers import Writers
+from analyzer.model import Op, Value
+from analyzer.trace import Trace
+from analyzer.words import counted, form, number, op_at
+from recorder.tracefile.schema import Kind
+
+_MAX_HOPS = 200
+_STEPS_SAMPLED = 200
+_KEEPS_ZERO = frozenset(
+    "sqrt abs neg pow square clone to_copy copy mul div index index_select gather cat stack".split()
+)
+_SUMS = frozenset("sum mean add amax norm linalg_vector_norm".split())  # zero only from zeros, unless signs cancel
+_UNDERFLOWS = frozenset(
+    "exp exp2 softmax sigmoid softplus to_copy copy mul div pow square prod cumprod addcmul".split()
+)
+_ADDS_EPSILON = {"add": ("other", "scalar"), "clamp": ("min",), "clamp_min": ("min", "scalar")}
+
+
+def _has_zeros(value: Value) -> bool:
+    return value.summary is not None and value.summary.zero > 0
+
+
+def lost_epsilon(writers: Writers, value: Value) -> tuple[Op, float] | None:
+    """The op that should have kept the value from 0, and its epsilon, if that is itself 0 in the op's dtype."""
+    for _ in range(4):
+        write = writers.last(value)
+        if write is None or write.value.dtype not in FLOAT_LIMITS:
+            return None
+        op = write.op
+        for name in _ADDS_EPSILON.get(op.operator.family, ()):
+            epsilon = op.arguments.get(name)
+            if isinstance(epsilon, float) and 0 < epsilon <= FLOAT_LIMITS[write.value.dtype].smallest / 2:
+                return op, epsilon
+        if op.operator.family not in ("sqrt", "to_copy", "clone"):
+            return None
+        value = op.inputs[read_places(op, write.output)[0]]
+    return None
+
+
+def zero_origin(writers: Writers, value: Value, what: str) -> str | None:
+    """Goes back for as long as exactly one operand can have passed the zero on."""
+    for _ in range(_MAX_HOPS):
+        write = writers.last(value)
+        if write is None:
+            is_outside = all(found == "outside" for found, _ in writers.of(value, None))
+            return f"{what} has its 0 from {describe(value)}, which came from outside" if is_outside else None
+        op, family = write.op, write.op.operator.family
+        operands = [op.inputs[place] for place in read_places(op, write.output)]
+        operands = [each for each in operands if each.dtype in FLOAT_LIMITS or "moves" not in op.operator.traits]
+        with_zeros = [each for each in operands if _has_zeros(each)]
+        if family == "mul" and op.arguments.get("other") == 0:
+            return f"{what} is 0 because {op_at(op)} multiplies by 0"
+        if family in ("reciprocal", "rsqrt", "div") and not with_zeros and operands[-1].kinds & ~Kind.NAN:
+            return f"{what} is 0 because {op_at(op)} divides by inf"
+        cannot_cancel = "norm" in family or all(each.summary and each.summary.min >= 0 for each in operands)
+        if len(with_zeros) == 1 and (family in _KEEPS_ZERO or (family in _SUMS and cannot_cancel)):
+            value = with_zeros[0]
+            continue
+        has_no_zeros = not with_zeros and not any(each.kinds for each in operands)
+        underflows = family in _UNDERFLOWS and (has_no_zeros or (family == "exp" and not operands[0].kinds))
+        return f"{what} {'underflowed to 0 in' if underflows else 'has its 0 from'} {op_at(op)}"
+    return None
+
+
+def describe(value: Value) -> str:
+    return f"`{value.name}`" if value.name else f"a {form(value)} tensor"
+
+
+def _peak(value: Value) -> float:
+    return value.summary.peak if value.summary and value.dtype in FLOAT_LIMITS else 0.0
+
+
+def largest_operand(op: Op, output: int | None) -> int | None:
+    return max(read_places(op, output), key=lambda place: _peak(op.inputs[place]), default=None)
+
+
+def size_origin(writers: Writers, value: Value) -> str | None:
+    """Goes back along the largest operands of the step, and names the op at which the size jumped most."""
+    peak, current = _peak(value), value
+    jump, jumper = 1.0, ""
+    for _ in range(_MAX_HOPS):
+        write = writers.last(current)
+        place = largest_operand(write.op, write.output) if write and write.op.step == value.step else None
+        if write is None or place is None:
+            if _peak(current) > max(jump, 10):
+                earlier = "from an earlier step" if write else "from outside"
+                return f"the size comes {earlier}: {describe(current)} holds up to {number(_peak(current))}"
+            break
+        before, after = _peak(write.op.inputs[place]), _peak(write.value)
+        if after / max(before, 1.0) > jump:
+            jump, jumper = after / max(before, 1.0), f"{op_at(write.op)}, from {number(before)} to {number(after)}"
+        if before <= 10:
+            break
+        current = write.op.inputs[place]
+    return f"the largest operand reaches {number(peak)}; its size jumped most in {jumper}" if jump > 2 else None
+
+
+def growth(trace: Trace, op: Op, place: int) -> str | None:
+    """Compares the operand with the same operand of the same call in earlier steps."""
+    earlier = [each for each in trace.step_numbers if each < op.step]
+    if len(earlier) < 3:
+        return None
+    own = trace.step(op.step)
+    site = own.op_stacks[op.index], own.op_modules[op.index], own.column("ops", "operator")[op.index]
+
+    def calls(number: int) -> list[int]:
+        step = trace.step(number)
+        is_same = (
+            (step.op_stacks == site[0]) & (step.op_modules == site[1]) & (step.column("ops", "operator") == site[2])
+        )
+        return np.flatnonzero(is_same).tolist()
+
+    occurrence = calls(op.step).index(op.index)
+    back = np.unique(np.geomspace(1, len(earlier), _STEPS_SAMPLED).round().astype(int))[::-1]  # dense near the end
+    series = []
+    for each in (earlier[-distance] for distance in back.tolist()):
+        same = [trace.step(each).op(index) for index in calls(each)[occurrence : occurrence + 1]]
+        series += [(each, _peak(call.inputs[place])) for call in same if place < len(call.inputs)]
+    if len(series) < 3:
+        return None
+    usual = float(np.median([peak for _, peak in series[: max(len(series) // 10, 1)]]))
+    since, start = next(point for point in reversed(series) if point[1] <= 2 * usual)
+    now = _peak(op.inputs[place])
+    if op.step - since < 3 or now < 5 * start:
+        return None
+    return f"{describe(op.inputs[place]) if op.inputs[place].name else 'the operand'} has grown since step {since}: from {number(start)} to {number(now)} in {counted(op.step - since, 'step')}"

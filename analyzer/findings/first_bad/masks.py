@@ -1,0 +1,120 @@
+"""Sets of elements, and how an op's output elements depend on an operand's.
+
+A mask is a boolean array in the shape of its value. None stands for every element, or for "not known".
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from analyzer.findings.first_bad.scan import LARGE, NAN
+from analyzer.model import Op, TensorArgument, Value
+from analyzer.step import Step
+from recorder.tracefile.schema import Kind, OperandFlag
+
+Mask = NDArray[np.bool_] | None
+MAX_ELEMENTS = 1 << 22
+_MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_ALONG_DIM = frozenset(
+    "sum nansum mean prod amax amin max min logsumexp std var std_mean var_mean norm linalg_vector_norm softmax"
+    " safe_softmax log_softmax softmax_backward_data log_softmax_backward_data cumsum cumprod logcumsumexp".split()
+)
+
+
+def is_uniform(value: Value, kind: int) -> bool:
+    return kind != LARGE and value.summary is not None and value.summary.count(Kind(kind)) == value.layout.numel
+
+
+def positions(step: Step, value: Value, kind: int) -> Mask:
+    """Where the value holds the kind, if the recorder kept that."""
+    note = None if kind == LARGE else step.note_about_value("map", value.index)
+    if note is None or value.layout.numel > MAX_ELEMENTS:
+        return None
+    plane = np.frombuffer(note.data(), np.uint8).reshape(3, -1)[kind.bit_length() - 1]
+    return np.unpackbits(plane, count=value.layout.numel).astype(bool).reshape(value.shape)
+
+
+def both(first: Mask, second: Mask) -> Mask:
+    return second if first is None else first if second is None else np.asarray(first & second)
+
+
+def is_empty(mask: Mask) -> bool:
+    return mask is not None and not mask.any()
+
+
+def argument_name(op: Op, place: int) -> str:
+    for name, argument in op.arguments.items():
+        if TensorArgument(place) in (argument if isinstance(argument, list) else [argument]):
+            return name
+    return ""
+
+
+def read_places(op: Op, output: int | None = None) -> list[int]:
+    """The inputs whose elements the op reads; for one output of a foreach op, only those beside it in the lists."""
+    places = [place for place, flags in enumerate(op.input_flags) if flags & OperandFlag.READ]
+    if output is None or not any(mark in op.name for mark in ("._foreach_", "._fused_", "._amp_foreach_")):
+        return places
+    lists = [argument for argument in op.arguments.values() if isinstance(argument, list)]
+    lanes = {
+        item.position: lane for items in lists for lane, item in enumerate(items) if isinstance(item, TensorArgument)
+    }
+    made = op.outputs[output]
+    same_place = (
+        p for p, value in enumerate(op.inputs) if (value.storage, value.offset) == (made.storage, made.offset)
+    )
+    lane = lanes.get(next(same_place, -1), output)
+    return [place for place in places if lanes.get(place, lane) == lane]
+
+
+@dataclass(frozen=True)
+class Link:
+    """An output element depends on the operand elements that agree with it outside the mixed dims."""
+
+    operand_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    aligned_operand: tuple[int, ...]  # both shapes, padded with 1 to the same rank
+    aligned_output: tuple[int, ...]
+    mixed: tuple[int, ...] = ()
+
+    def back(self, mask: Mask) -> Mask:
+        return self._carry(mask, self.aligned_output, self.aligned_operand, self.operand_shape)
+
+    def forward(self, mask: Mask) -> Mask:
+        return self._carry(mask, self.aligned_operand, self.aligned_output, self.output_shape)
+
+    def _carry(self, mask: Mask, source: tuple[int, ...], target: tuple[int, ...], shape: tuple[int, ...]) -> Mask:
+        if mask is None or np.prod(shape, dtype=float) > MAX_ELEMENTS:
+            return None
+        merged = tuple(dim for dim, size in enumerate(target) if size == 1 or dim in self.mixed)
+        return np.broadcast_to(mask.reshape(source).any(axis=merged, keepdims=True), target).reshape(shape)
+
+
+def link(op: Op, place: int, output: int, kind: int) -> Link | None:
+    """None when any output element may depend on any element of the operand."""
+    operand, made, family = op.inputs[place].shape, op.outputs[output].shape, op.operator.family
+    name = argument_name(op, place)
+    is_addend = family in ("addmm", "baddbmm") and name == "self"
+    if "pointwise" in op.operator.traits or is_addend or (family == "log_softmax" and kind != NAN):
+        return _checked(Link(operand, made, (1,) * (len(made) - len(operand)) + operand, made))
+    if family in _MATRIX_PRODUCTS:
+        inner = len(made) - (2 if name in ("mat2", "batch2") else 1)
+        return _checked(Link(operand, made, operand, made, (inner,)))
+    if family in _ALONG_DIM and operand and (dims := _dims(op.arguments.get("dim"), len(operand))):
+        kept = tuple(1 if dim in dims else size for dim, size in enumerate(operand))
+        return _checked(Link(operand, made, operand, made if len(made) == len(operand) else kept, dims))
+    return None
+
+
+def _dims(given: Any, rank: int) -> tuple[int, ...]:
+    return tuple(dim % rank for dim in (given if isinstance(given, list) else [given]) if isinstance(dim, int))
+
+
+def _checked(candidate: Link) -> Link | None:
+    operand, output = candidate.aligned_operand, candidate.aligned_output
+    if len(operand) != len(output) or np.prod(output) != np.prod(candidate.output_shape):
+        return None
+    pairs = enumerate(zip(operand, output, strict=True))
+    fits = all(dim in candidate.mixed or size in (1, full) for dim, (size, full) in pairs)
+    return candidate if fits else None

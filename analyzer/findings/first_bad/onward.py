@@ -1,0 +1,72 @@
+"""Follows a bad value forwards through its step, to see what it was for and what absorbed it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from analyzer.findings.first_bad.masks import read_places
+from analyzer.findings.first_bad.operands import SOFTMAX
+from analyzer.findings.first_bad.scan import LARGE, NAN, NEG_INF, kinds_of
+from analyzer.model import Op, Value
+from analyzer.step import Step
+from recorder.tracefile.schema import OperandFlag
+
+_MAX_OPS = 200
+_EXPONENTIATES = SOFTMAX | {"logsumexp", "logcumsumexp", "logaddexp", "cross_entropy_loss"}
+_SELECTS = frozenset("max amax maximum argmax topk sort cummax max_pool2d_with_indices".split())
+_ADDS = frozenset("add sub rsub addmm baddbmm".split())
+_PASSES_ON = _ADDS | frozenset("to to_copy copy clone contiguous mul div".split())
+
+
+def is_attention(op: Op) -> bool:
+    return "attention" in op.operator.family or "transformer" in op.operator.family
+
+
+def _readers(step: Step, value: Value, after: int, above: float | None) -> Iterator[Op]:
+    """The ops from `after` on that read bad elements of the value's storage."""
+    values = step.column("operands", "value")
+    is_later = (step.column("values", "storage") == value.storage) & (step.column("values", "version") >= value.version)
+    is_read = ~step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.READ) != 0)
+    rows = np.flatnonzero(is_later[values] & is_read & (step.operand_ops >= after))
+    for row in rows[:_MAX_OPS].tolist():
+        if kinds_of(step.value(int(values[row])), above):
+            yield step.op(int(step.operand_ops[row]))
+
+
+def serves_as_mask(step: Step, value: Value, above: float | None) -> bool:
+    """Whether its -inf is read by a softmax or logsumexp, or is added or filled into what a max reads."""
+    pending, seen = [(value, 0, False)], set[int]()
+    while pending and len(seen) < _MAX_OPS:
+        current, after, was_added = pending.pop(0)
+        for op in _readers(step, current, after, above):
+            family, moves = op.operator.family, "moves" in op.operator.traits
+            if family in _EXPONENTIATES or is_attention(op) or (was_added and family in _SELECTS):
+                return True
+            if op.index not in seen and (moves or family in _PASSES_ON):
+                seen.add(op.index)
+                adds = was_added or (len(read_places(op)) > 1 and family in _ADDS | {"where", "masked_fill"})
+                pending += [
+                    (made, op.index + 1, adds) for made in op.outputs if kinds_of(made, above) & (NEG_INF | LARGE)
+                ]
+    return False
+
+
+def absorber(step: Step, value: Value, after: int, above: float | None) -> Op | None:
+    """The first op that read the bad value, or what came of it, and gave only good numbers."""
+    in_backward = step.op(max(after - 1, 0)).phase == "backward"
+    pending, seen, found = [(value, after)], set[int](), list[Op]()
+    while pending and len(seen) < _MAX_OPS and not found:
+        current, start = pending.pop(0)
+        for op in _readers(step, current, start, above):
+            if op.phase == "backward" and not in_backward:
+                continue
+            weighs = op.operator.family in SOFTMAX - {"log_softmax"} or is_attention(op)
+            is_weighed_out = weighs and bool(kinds_of(current, above) & NEG_INF) and not kinds_of(value, above) & NAN
+            carried = [] if is_weighed_out else [made for made in op.outputs if kinds_of(made, above)]
+            is_test = all(made.dtype == "bool" for made in op.outputs)  # such as `isnan`, or `.item()`
+            if not carried and not is_test:
+                found.append(op)
+            elif op.index not in seen:
+                seen.add(op.index)
+                pending += [(made, op.index + 1) for made in carried]
+    return found[0] if found else None

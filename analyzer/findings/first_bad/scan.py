@@ -1,0 +1,133 @@
+"""Scans whole stretches of steps with NumPy, so that only the few rows that matter become objects."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.model import Value
+from analyzer.trace import Trace
+from recorder.tracefile.schema import NO_ROW, OperandFlag, ValueFlag
+
+NAN, POS_INF, NEG_INF, LARGE = 1, 2, 4, 8  # the bits of `Kind`, and one for `--above`
+INF = POS_INF | NEG_INF
+KIND_NAMES = {NAN: "nan", POS_INF: "inf", NEG_INF: "-inf", LARGE: "large"}
+_OPS_PER_STRETCH = 250_000
+
+
+def kinds_of(value: Value, above: float | None) -> int:
+    summary = value.summary
+    if summary is None:
+        return 0
+    is_large = above is not None and summary.peak > above and value.dtype in FLOAT_LIMITS
+    return bool(summary.nan) | bool(summary.pos_inf) << 1 | bool(summary.neg_inf) << 2 | is_large << 3
+
+
+def each_kind(kinds: int) -> list[int]:
+    return [kind for kind in KIND_NAMES if kind & kinds]
+
+
+class Stretch:
+    """Consecutive steps, with references rebased from each step's rows to the stretch's."""
+
+    def __init__(self, trace: Trace, first: int, stop: int, above: float | None) -> None:
+        self._trace = trace
+        self._above = above
+        self._starts = {table: starts[first : stop + 1] for table, starts in trace.starts.items()}
+        self.op_count = int(np.ptp(self._starts["ops"]))
+        self._numbers = np.array(trace.step_numbers[first:stop])
+
+    def column(self, table: str, name: str) -> NDArray[Any]:
+        return self._trace.file.column(table, name, int(self._starts[table][0]), int(self._starts[table][-1]))
+
+    def _values_in(self, table: str, name: str) -> NDArray[np.int64]:
+        column, bases = self.column(table, name), self._starts["values"][:-1] - self._starts["values"][0]
+        return np.where(column == NO_ROW, NO_ROW, column + np.repeat(bases, np.diff(self._starts[table])))
+
+    def locate(self, table: str, rows: NDArray[Any]) -> list[tuple[int, int]]:
+        """Each row's step number, and its index in that step."""
+        starts = self._starts[table] - self._starts[table][0]
+        steps = np.searchsorted(starts, rows, side="right") - 1
+        return list(zip(self._numbers[steps].tolist(), (rows - starts[steps]).tolist(), strict=True))
+
+    @cached_property
+    def kinds(self) -> NDArray[np.uint8]:
+        """For each value, and then one entry that answers for NO_ROW."""
+        found = np.zeros(int(np.ptp(self._starts["summaries"])), dtype=np.uint8)
+        for bit, name in enumerate(("nan", "pos_inf", "neg_inf")):
+            found |= (self.column("summaries", name) > 0).astype(np.uint8) << bit
+        if self._above is not None:
+            low, high = self.column("summaries", "min"), self.column("summaries", "max")
+            found |= ((low < -self._above) | (high > self._above)).astype(np.uint8) << 3
+        kinds = np.zeros(int(np.ptp(self._starts["values"])) + 1, dtype=np.uint8)
+        if found.any():
+            kinds[self._values_in("summaries", "value")] = found
+            kinds[:-1] |= kinds[self._values_in("values", "like")]
+        return kinds
+
+    def bad_marks(self) -> list[tuple[int, int]]:
+        if not self.kinds.any():
+            return []
+        return self.locate("marks", np.flatnonzero(self.kinds[self._values_in("marks", "value")]))
+
+    def steps_with_notes(self, kind: str) -> list[int]:
+        kinds = self.column("notes", "kind")
+        wanted = [known for known in np.unique(kinds).tolist() if self._trace.texts.name(known) == kind]
+        return sorted({step for step, _ in self.locate("notes", np.flatnonzero(np.isin(kinds, wanted)))})
+
+    def sources(self, last_step: int) -> Iterator[tuple[int, int, bool, int]]:
+        """For each call site that makes a bad kind, or is first to read one from outside: its first step and op,
+        whether it only reads, and how often."""
+        if not self.kinds.any():
+            return
+        inputs, outputs = self.column("ops", "inputs"), self.column("ops", "outputs")
+        values = self._values_in("operands", "value")
+        rows = np.flatnonzero(self.kinds[values])
+        ends = np.cumsum(inputs + outputs, dtype=np.int64)
+        ops, values, flags = (
+            np.searchsorted(ends, rows, side="right"),
+            values[rows],
+            self.column("operands", "flags")[rows],
+        )
+        is_output = rows >= ends[ops] - outputs[ops]
+        is_read, is_made = (
+            ~is_output & (flags & int(OperandFlag.READ) != 0),
+            is_output & (flags & int(OperandFlag.WRITTEN) != 0),
+        )
+        read, made = np.zeros(len(inputs), dtype=np.uint8), np.zeros(len(inputs), dtype=np.uint8)
+        np.bitwise_or.at(read, ops[is_read], self.kinds[values[is_read]])
+        np.bitwise_or.at(made, ops[is_made], self.kinds[values[is_made]])
+        read |= np.where(read & INF, INF, 0).astype(np.uint8)  # a change of sign is no new source
+        from_outside = is_read & (self.column("values", "flags")[values] & int(ValueFlag.OUTSIDE) != 0)
+        first_reads = np.unique(self.column("values", "storage")[values[from_outside]], return_index=True)[1]
+        end = self._starts["ops"][np.searchsorted(self._numbers, last_step, side="right")] - self._starts["ops"][0]
+        for only_reads, found in (
+            (False, np.flatnonzero(made & ~read)),
+            (True, np.sort(ops[from_outside][first_reads])),
+        ):
+            found = found[found < end]
+            for (step, op), count in self._by_site(found):
+                yield step, op, only_reads, count
+
+    def _by_site(self, ops: NDArray[Any]) -> Iterator[tuple[tuple[int, int], int]]:
+        nodes = self.column("ops", "node")
+        bases = np.repeat(self._starts["nodes"][:-1] - self._starts["nodes"][0], np.diff(self._starts["ops"]))
+        forward_stacks = np.append(self.column("nodes", "stack"), 0)[
+            np.where(nodes == NO_ROW, NO_ROW, nodes + bases)[ops]
+        ]
+        sites = np.stack(
+            [self.column("ops", "stack")[ops], self.column("ops", "operator")[ops], forward_stacks], axis=1
+        )
+        _, firsts, counts = np.unique(sites, axis=0, return_index=True, return_counts=True)
+        return zip(self.locate("ops", ops[firsts]), counts.tolist(), strict=True)
+
+
+def stretches(trace: Trace, above: float | None) -> Iterator[Stretch]:
+    starts, first = trace.starts["ops"], 0
+    while first < len(trace.step_numbers):
+        stop = max(int(np.searchsorted(starts, starts[first] + _OPS_PER_STRETCH, side="right")) - 1, first + 1)
+        yield Stretch(trace, first, stop, above)
+        first = stop

@@ -1,0 +1,189 @@
+"""Starts from each harm, walks back, and names the earliest source."""
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from analyzer.findings.first_bad.answer import FirstBad, Harm, Source
+from analyzer.findings.first_bad.blame import Blame, path_from
+from analyzer.findings.first_bad.flow import Carrier, Flow
+from analyzer.findings.first_bad.harmless import Harmless, site_of
+from analyzer.findings.first_bad.harms import Harms, Suspect
+from analyzer.findings.first_bad.scan import INF, NAN, stretches
+from analyzer.findings.first_bad.sources import describe
+from analyzer.run import Run
+from analyzer.trace import Progress
+from analyzer.words import counted, op_at
+from recorder.tracefile.schema import Role
+
+# After the first harm, later ones are followed for this long: one of them may have an earlier source.
+_LATER_CARRIERS = 2000
+_LATER_STEPS = 32
+_SCALE_DEPENDENT = ("overflow", "cast-overflow", "unknown", "compiled-region")
+_MAX_OTHERS = 50
+
+
+@dataclass(frozen=True)
+class _Case:
+    suspect: Suspect
+    ends: list[Carrier]
+    culprits: set[Carrier]
+
+
+class _Search:
+    def __init__(self, run: Run, above: float | None, progress: Progress | None) -> None:
+        self.flow = Flow(run, above)
+        self.harmless = Harmless(self.flow)
+        self.cases: list[_Case] = []
+        self.skipped_steps: set[int] = set()
+        self._blame = Blame(self.flow)
+        self._progress = progress
+        self._first_bad_step = 1 << 62
+        self._carriers_allowed = 0
+        self._ops_scanned = 0
+
+    def scan(self, rank: int) -> None:
+        trace = self.flow.run.trace(rank)
+        harms = Harms(trace, self.flow.above)
+        for stretch in stretches(trace, self.flow.above):
+            is_done = False
+            for suspects in harms.by_step(stretch):
+                if is_done := self._has_seen_enough(suspects[0].harm.step):
+                    break
+                self._follow(harms, suspects)
+            self.harmless.collect(rank, stretch, self._first_bad_step)
+            self._ops_scanned += stretch.op_count
+            if self._progress:
+                self._progress(self._ops_scanned, self.flow.run.op_count)
+            if is_done:
+                break
+        self.skipped_steps |= harms.skipped_steps
+
+    def _has_seen_enough(self, step: int) -> bool:
+        is_spent = len(self.flow.carriers) > self._carriers_allowed or step > self._first_bad_step + _LATER_STEPS
+        return step > self._first_bad_step and is_spent
+
+    def _follow(self, harms: Harms, suspects: list[Suspect]) -> None:
+        harmed = {suspect.harm.value: suspect.harm.rank for suspect in suspects if suspect.harm.value}
+        ends = self.flow.trace_back(harmed)
+        self._blame.forget()
+        for suspect in suspects:
+            own_ends = ends[suspect.harm.value] if suspect.harm.value else []
+            culprits = self._blame.for_harm(suspect, own_ends)
+            if suspect.last_scale is not None and suspect.last_scale > 1:
+                culprits = {culprit for culprit in culprits if not self._lower_scale_may_cure(culprit)}
+            if not culprits and own_ends:
+                harms.excuse(suspect)
+                continue
+            self.cases.append(_Case(suspect, own_ends, culprits))
+            if suspect.harm.step <= self._first_bad_step:
+                self._first_bad_step = suspect.harm.step
+                self._carriers_allowed = len(self.flow.carriers) + _LATER_CARRIERS
+
+    def _lower_scale_may_cure(self, culprit: Carrier) -> bool:
+        op = culprit.op
+        is_scaled = op is not None and (op.phase != "forward" or bool(op.flags & op.flags.SCALES_LOSS))
+        return is_scaled and describe(self.flow, culprit).cause in _SCALE_DEPENDENT
+
+
+def first_bad(run: Run, above: float | None = None, progress: Progress | None = None) -> FirstBad:
+    """With `above`, finite magnitudes over it count as bad too."""
+    search = _Search(run, above, progress)
+    for rank in run.traces:
+        search.scan(rank)
+    cases = sorted(search.cases, key=lambda case: (case.suspect.harm.step, case.suspect.position))
+    culprits = sorted(
+        {c for case in cases for c in case.culprits if c.op},
+        key=lambda c: (c.order, -1 if c.output is None else c.output, c.kind),
+    )
+    answer = FirstBad(
+        verdict="inconclusive" if run.gaps else "clean",
+        culprit=None,
+        harm=None,
+        path=(),
+        others=(),
+        harmless=search.harmless.sources(culprits),
+        remarks=_run_remarks(run, search.skipped_steps),
+        steps=run.trace().step_count,
+        ops=run.op_count,
+        gaps=run.gaps,
+        world_size=run.world_size,
+    )
+    if culprits:
+        return _with_culprit(answer, search.flow, cases, culprits)
+    if cases:
+        remark = "no recorded op made or read it: it was like that before the recording, or Python code computed it"
+        return replace(answer, verdict="bad", harm=cases[0].suspect.harm, remarks=(remark, *answer.remarks))
+    for trace in run.traces.values():
+        for facts in (note.facts for note in trace.notes("unreproduced")):
+            return replace(
+                answer, verdict="bad", harm=Harm(facts["role"], facts["name"], facts["step"], trace.rank, None)
+            )
+    return answer
+
+
+def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: list[Carrier]) -> FirstBad:
+    first = culprits[0]
+    own_cases = [case for case in cases if first in case.culprits]
+    path = path_from(first, own_cases[0].ends)
+    ops = tuple(op for op, _ in groupby(carrier.op for carrier in path if carrier.op))
+    source = describe(flow, first, in_depth=True)
+    turn = next((carrier.op for carrier in path if carrier.kind == NAN), None) if first.kind & INF else None
+    evidence = [f"it turned into nan in {op_at(turn)}"] if turn else []
+    evidence.append(_reach(flow, own_cases, len(ops) - 1, source))
+    if own_cases[0].suspect.last_scale is not None:
+        evidence.append("the gradient scaler skipped this update and every later one; a lower scale does not cure it")
+    by_site = {site_of(culprit.op): culprit for culprit in reversed(culprits) if culprit.op}
+    others = sorted(
+        (culprit for culprit in by_site.values() if _is_another(culprit, first)), key=lambda culprit: culprit.order
+    )
+    return replace(
+        answer,
+        verdict="bad",
+        culprit=replace(source, evidence=(*source.evidence, *evidence)),
+        harm=own_cases[0].suspect.harm,
+        path=(source.op, *ops[1:]),
+        others=tuple(describe(flow, culprit) for culprit in others[:_MAX_OTHERS]),
+        gaps=(*answer.gaps, source.explanation) if source.cause == "not-recorded" else answer.gaps,
+    )
+
+
+def _is_another(culprit: Carrier, first: Carrier) -> bool:
+    """The backward of the culprit's own line is the same fault again."""
+    op, first_op = culprit.op, first.op
+    return culprit is not first and not (op and first_op and op.node and op.stack == first_op.stack)
+
+
+def _reach(flow: Flow, cases: list[_Case], distance: int, source: Source) -> str:
+    harm = cases[0].suspect.harm
+    targets = {
+        "loss": "the loss",
+        "gradient": f"the gradient of `{harm.name}`",
+        "state": f"the optimizer's `{harm.name}`",
+    }
+    line = f"reached {targets.get(harm.role, f'the {harm.role} `{harm.name}`')}"
+    line += f" {counted(distance, 'op')} later" if distance else " at once"
+    line += f", in step {harm.step}" if harm.step != source.op.step else ""
+    line += f", on rank {harm.rank}" if harm.rank != source.op.rank else ""
+    alike = [
+        case.suspect.harm
+        for case in cases
+        if (case.suspect.harm.step, case.suspect.harm.rank) == (harm.step, harm.rank)
+    ]
+    gradients = {each.name for each in alike if each.role == "gradient"}
+    if len(gradients) > (harm.role == "gradient"):
+        known = {mark.name for mark in flow.run.trace(harm.rank).step(harm.step).marks(Role.GRADIENT)}
+        line += f", then the gradients of {len(gradients)} of {counted(len(known), 'parameter')}"
+    return line
+
+
+def _run_remarks(run: Run, skipped_steps: set[int]) -> tuple[str, ...]:
+    remarks = [note.facts["message"] for trace in run.traces.values() for note in trace.notes("unreproduced")]
+    if skipped_steps:
+        remarks.append(
+            f"the gradient scaler skipped {counted(len(skipped_steps), 'step')} with inf or nan in scaled values"
+        )
+    raised = (trace.exception for trace in run.traces.values())
+    remarks += [
+        "step {step} raised {type}: {message}".format(**each) for each in raised if each and each["type"] != "BadStep"
+    ]
+    return tuple(dict.fromkeys(remark.removesuffix(": ") for remark in remarks))

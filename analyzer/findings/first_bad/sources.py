@@ -1,0 +1,200 @@
+"""Puts a carrier into words: its cause, a remedy, and the evidence."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from analyzer.findings.first_bad import lineage
+from analyzer.findings.first_bad.answer import Source
+from analyzer.findings.first_bad.arithmetic import Cause, cause_of, fully_masked_row
+from analyzer.findings.first_bad.blame import loss_is_finite
+from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
+from analyzer.findings.first_bad.onward import is_attention
+from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
+from analyzer.findings.first_bad.scene import Scene, scene_of
+from analyzer.model import Op, Value
+from analyzer.saved import saved_array
+from analyzer.step import Step
+from analyzer.words import contents, form, number, op_at
+from recorder.tracefile.schema import Kind, OpFlag, Role
+
+_SYMBOLS = {"div": "/", "mul": "*", "add": "+", "sub": "-", "pow": "**"}
+_AT_A_POLE = ("zero-over-zero", "division-by-zero", "log-of-zero", "zero-times-inf")
+_STEEP_NODES = ("Sqrt", "Pow", "Acos", "Asin", "Atan2", "Std", "Hypot", "Norm", "LinalgVectorNorm", "Cdist")
+_EIGEN_NODES = ("LinalgEig", "LinalgSvd")
+_HELD_ROLES = {Role.PARAMETER: "parameter", Role.BUFFER: "buffer", Role.STATE: "state"}
+
+
+def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
+    op = carrier.op
+    assert op is not None
+    step, kind = flow.step_of(op), KIND_NAMES[carrier.kind]
+    if carrier.output is None or carrier.origin in (Origin.LITERAL, Origin.EXPECTED, Origin.LOST):
+        cause = _unmade_cause(flow, step, carrier)
+        is_input = cause.slug == "bad-input" or cause.slug.startswith("broken-")
+        evidence = [f"{lineage.describe(carrier.value)} holds {contents(carrier.value)}"]
+        evidence[0] += f", {form(carrier.value)}" if carrier.value.name else ""
+        op = replace(op, phase="input") if is_input else op
+    else:
+        scene = scene_of(step, carrier)
+        cause = _computed_cause(flow, step, carrier, scene)
+        evidence = [*_witness_lines(scene), *(_lineage_lines(flow, carrier, scene, cause) if in_depth else ())]
+    return Source(op, kind, carrier.value, cause.slug, cause.explanation, cause.remedy, tuple(evidence))
+
+
+def _held_role(step: Step, value: Value) -> str | None:
+    storages = np.append(step.column("values", "storage"), -1)[step.column("marks", "value")]
+    roles = step.column("marks", "role")[storages == value.storage].tolist()
+    return next((name for role, name in _HELD_ROLES.items() if role in roles), None)
+
+
+def _unmade_cause(flow: Flow, step: Step, carrier: Carrier) -> Cause:
+    kind, value, trace = KIND_NAMES[carrier.kind], carrier.value, step.trace
+    if carrier.origin is Origin.EXPECTED:
+        return Cause("expected", f"{kind} inside `recorder.expected()`")
+    if carrier.origin is Origin.LITERAL:
+        remedy = "look at the Python number that this line passes in: it was not computed by a recorded op"
+        return Cause("literal", f"{kind} given as a Python number", remedy)
+    if carrier.origin is Origin.UNWRITTEN:
+        return Cause(
+            "uninitialised", "memory from `empty` is read before it is written", "fill all of it first, or use `zeros`"
+        )
+    if carrier.missing_ranks:
+        ranks = ", ".join(map(str, carrier.missing_ranks))
+        return Cause(
+            "missing-rank",
+            f"it arrived through a collective, and rank {ranks} is not in the traces",
+            "pass the files of every rank",
+        )
+    role = _held_role(step, value)
+    follows_a_gap = not trace.has_step(step.number - 1) and step.number > trace.setup.get("options", {}).get(
+        "first_step", 0
+    )
+    if carrier.origin is Origin.LOST or (role and follows_a_gap):
+        remedy = 'record the earlier steps too: raise `keep_last`, widen the step window, or use `on_bad="raise"`'
+        return Cause("not-recorded", f"{lineage.describe(value)} went bad in a step that was not kept", remedy)
+    if role and value.version == 0:
+        remedy = "check the checkpoint or initialisation that it came from, or start recording earlier"
+        return Cause(f"broken-{role}", f"the {role} {lineage.describe(value)} was already broken", remedy)
+    if value.version and value.flags & value.flags.OUTSIDE:
+        remedy = "look for a write through NumPy, or by an extension's kernel"
+        return Cause("bad-input", f"{lineage.describe(value)} was changed by something other than a torch op", remedy)
+    return Cause(
+        "bad-input",
+        f"{lineage.describe(value)} came in with {kind}",
+        "check the data and its preprocessing, and drop or fill such values",
+    )
+
+
+def _computed_cause(flow: Flow, step: Step, carrier: Carrier, scene: Scene) -> Cause:
+    op = scene.op
+    if op.name == "compiled.region":
+        return Cause(
+            "compiled-region",
+            "the ops inside compiled code are not seen",
+            "record again with `eager=True` to see the op",
+        )
+    if carrier.origin is None and all(each.kind == carrier.kind or carrier.kind != NAN for each in carrier.upstream):
+        return Cause(
+            "intended-inf-in-loss",
+            "an intended inf or nan is summed into the loss or a gradient",
+            "leave the masked elements out here, or check that no target points at one",
+        )
+    cause = cause_of(scene)
+    if cause.slug == "unknown" and is_attention(op) and _has_masked_row(step, op):
+        return fully_masked_row()
+    operand = scene.values.get(cause.zero or "") if cause.slug != "zero-times-inf" else None
+    if operand and (lost := lineage.lost_epsilon(flow.writers[op.rank], operand)):
+        explanation = f"{cause.explanation}: the epsilon {number(lost[1])} rounds to 0 in {lost[0].outputs[0].dtype}"
+        return Cause(
+            "epsilon-rounds-to-zero", explanation, "use an epsilon of 1e-4 or more, or compute this in float32"
+        )
+    return _backward_cause(step, op, cause) if op.node and not op.flags & OpFlag.OWN_STACK else cause
+
+
+def _has_masked_row(step: Step, op: Op) -> bool:
+    masks = (saved_array(step, value) for value in op.inputs if value.kinds == Kind.NEG_INF or value.dtype == "bool")
+    hidden = (mask if mask.dtype == bool else np.isneginf(mask) for mask in masks if mask is not None and mask.ndim)
+    return any(rows.all(axis=-1).any() for rows in hidden)
+
+
+def forward_op_of(step: Step, op: Op) -> Op | None:
+    made_by = None if op.node_index is None else step.node(op.node_index).forward_op
+    if made_by is None or not step.trace.has_step(made_by[0]) or made_by[1] >= len(step.trace.step(made_by[0])):
+        return None
+    return step.trace.step(made_by[0]).op(made_by[1])
+
+
+def _backward_cause(step: Step, op: Op, cause: Cause) -> Cause:
+    """What the arithmetic inside a built-in node means for the forward op that the user wrote."""
+    node, forward = op.node or "", forward_op_of(step, op)
+    name = forward.operator.family if forward else node
+    if (
+        node.startswith("Logsumexp")
+        and cause.slug == "inf-minus-inf"
+        and forward
+        and forward.outputs[0].kinds == Kind.NEG_INF
+    ):
+        return fully_masked_row()._replace(explanation="the gradient of logsumexp over a row that is all -inf")
+    if node.startswith("Pow") and cause.slug == "log-of-negative":
+        remedy = "raise a positive base (`abs()` or `clamp`), or do not learn the exponent"
+        return Cause(cause.slug, "the gradient of an exponent takes the log of its base, which is negative", remedy)
+    if cause.slug not in (*_AT_A_POLE, "inf-over-inf"):
+        return cause
+    if forward and any(value.kinds for value in (*forward.outputs, *forward.inputs)) and loss_is_finite(step):
+        remedy = "mask the operand before this op, not its result after: `f(torch.where(keep, x, 1.0))`"
+        explanation = (
+            f"the forward inf or nan was discarded, but its branch is still differentiated: {cause.explanation}"
+        )
+        return Cause("where-trap", explanation, remedy, cause.zero)
+    if node.startswith(_EIGEN_NODES):
+        remedy = "add a little noise to the diagonal, or use only the eigenvalues"
+        return Cause("repeated-eigenvalues", f"the gradient of {name} divides by the gap between equal values", remedy)
+    if node.startswith(_STEEP_NODES):
+        remedy = f"keep the operand off that point: add an epsilon inside the {name}, or clamp before it"
+        return Cause("infinite-slope", f"{name} has an infinite slope here: {cause.explanation}", remedy, cause.zero)
+    return cause
+
+
+def _witness_lines(scene: Scene) -> list[str]:
+    result, summary = scene.result, scene.result.summary
+    if summary is None:
+        return []
+    spread = form(result)
+    if scene.kind != LARGE:
+        spread = f"{summary.count(Kind(scene.kind)):,} of {result.layout.numel:,} elements, {spread}"
+    at = f"at {list(scene.index)}" if scene.index else ""
+    numbers = [number(each) for each in scene.numbers.values()]
+    if numbers and scene.values.keys() <= scene.numbers.keys():
+        is_infix = scene.family in _SYMBOLS and len(numbers) == 2
+        formula = f" {_SYMBOLS[scene.family]} ".join(numbers) if is_infix else f"{scene.family}({', '.join(numbers)})"
+        return [f"{at}{': ' * bool(at)}{formula}; {spread}"]
+    operands = [
+        f"{f'`{value.name}`' if value.name else name}: {form(value)}, {contents(value)}"
+        for name, value in scene.values.items()
+    ]
+    return [f"{at}{'; ' * bool(at)}{spread}", *(f"operand {operand}" for operand in operands[:4])]
+
+
+def _lineage_lines(flow: Flow, carrier: Carrier, scene: Scene, cause: Cause) -> list[str]:
+    op, writers = scene.op, flow.writers[scene.op.rank]
+    lines: list[str | None] = []
+    if cause.zero in scene.values:
+        what = "the divisor" if "div" in scene.family and not op.node else "the operand"
+        forward = forward_op_of(flow.step_of(op), op) if cause.slug == "infinite-slope" else None
+        zeros = [value for value in forward.inputs[:1] if value.summary and value.summary.zero] if forward else []
+        if zeros or not forward:
+            lines.append(lineage.zero_origin(writers, (zeros or [scene.values[cause.zero or ""]])[0], what))
+    if cause.huge and (place := lineage.largest_operand(op, carrier.output)) is not None:
+        lines += [lineage.size_origin(writers, op.inputs[place]), lineage.growth(flow.run.trace(op.rank), op, place)]
+    if carrier.origin is None and (first := _first_origin(carrier)) and first.op:
+        verb = "came from outside, into" if first.origin is Origin.OUTSIDE else "was made in"
+        lines.append(f"the {KIND_NAMES[first.kind]} {verb} {op_at(first.op)}")
+    return [line for line in lines if line]
+
+
+def _first_origin(carrier: Carrier) -> Carrier | None:
+    seen = {carrier}
+    while carrier.origin is None and (unseen := [each for each in carrier.upstream if each not in seen]):
+        seen.add(carrier := unseen[0])
+    return carrier if carrier.origin else None

@@ -1,0 +1,126 @@
+"""`first-bad` in the terminal and as JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from analyzer.findings.first_bad.answer import FirstBad, Source
+from analyzer.render.json_output import dumps, op_json
+from analyzer.render.terminal import fact, gap_lines, labelled, op_source_lines, stack_lines, text
+from analyzer.words import counted, op_at
+
+_PATH_ENDS_SHOWN = 3
+_NOT_BORN_HERE = ("bad-input", "broken-parameter", "broken-buffer", "broken-state", "not-recorded", "missing-rank")
+
+
+def _source_json(source: Source) -> dict[str, Any]:
+    return {
+        **op_json(source.op),
+        "kind": source.kind,
+        "cause": source.cause,
+        "explanation": source.explanation,
+        "remedy": source.remedy,
+        "evidence": source.evidence,
+    }
+
+
+def to_json(finding: FirstBad) -> str:
+    harm = finding.harm
+    answer = {
+        "verdict": finding.verdict,
+        "culprit": finding.culprit and _source_json(finding.culprit),
+        "harm": harm and {"role": harm.role, "name": harm.name, "step": harm.step, "rank": harm.rank},
+        "path": [op_json(op) for op in finding.path],
+        "others": [_source_json(source) for source in finding.others],
+        "harmless": [
+            {
+                **_source_json(each),
+                "absorbed_by": each.absorbed_by and op_json(each.absorbed_by),
+                "repeats": each.repeats,
+            }
+            for each in finding.harmless
+        ],
+        "remarks": finding.remarks,
+    }
+    return dumps(answer, ops=finding.ops, gaps=finding.gaps)
+
+
+def headline(finding: FirstBad) -> str:
+    source, harm = finding.culprit, finding.harm
+    scope = f"{counted(finding.ops, 'op')} in {counted(finding.steps, 'step')}"
+    if source is None and harm:
+        return f"the {harm.role} `{harm.name}` went bad in step {harm.step}, but the trace holds no op that did it"
+    if source is None:
+        looked_for = "no harm to a loss, gradient, parameter, optimizer state or buffer"
+        return f"{finding.verdict}: {looked_for} in {scope}" + (", but the trace has gaps" if finding.gaps else "")
+    op = source.op
+    kind = "large value" if source.kind == "large" else source.kind
+    when = f"step {op.step}" + (f" on rank {op.rank}" if finding.world_size > 1 else "")
+    name = f"`{op.operator.short_name}`" + (f" of `{op.node}`" if op.node else "")
+    if source.cause in _NOT_BORN_HERE:
+        return f"{kind} first read in {when}, by {name}: {source.explanation}"
+    return f"{kind} born in {when}, {op.phase}, in {name}: {source.explanation}"
+
+
+def to_lines(finding: FirstBad, trace: str, *, show_stack: bool = False, show_all: bool = False) -> Iterator[Text]:
+    """`trace` is how to name the trace in the next command."""
+    styles = {"bad": "bold red", "clean": "bold green", "inconclusive": "bold yellow"}
+    yield text(headline(finding), styles[finding.verdict])
+    source = finding.culprit
+    if source:
+        yield from op_source_lines(source.op)
+        yield from map(fact, source.evidence)
+        if len(finding.path) > 1:
+            yield fact(f"path: {_path(finding, show_all)}")
+    if not show_all:
+        yield from _counts(finding)
+    yield from (labelled("note", remark) for remark in finding.remarks)
+    yield from gap_lines(finding.gaps)
+    if source and show_stack:
+        yield text("stack, outermost first:", "bold")
+        yield from stack_lines(source.op.stack)
+    if show_all:
+        yield from _listing("also harmful", finding.others, show_stack)
+        yield from _listing("harmless", finding.harmless, show_stack)
+    if source:
+        if source.remedy:
+            yield labelled("help", source.remedy)
+        rank = f" --rank {source.op.rank}" if finding.world_size > 1 else ""
+        yield labelled("next", f"nananalyze show {trace} {source.op.id}{rank}")
+        if source.cause not in (*_NOT_BORN_HERE, "compiled-region"):
+            yield text(f"      nananalyze replay {trace}")
+
+
+def _path(finding: FirstBad, whole: bool) -> str:
+    names = [op.node or op.operator.family for op in finding.path]
+    names = [
+        name
+        for place, name in enumerate(names)
+        if not (place and finding.path[place].node and name == names[place - 1])
+    ]
+    if not whole and len(names) > 2 * _PATH_ENDS_SHOWN + 1:
+        names[_PATH_ENDS_SHOWN:-_PATH_ENDS_SHOWN] = [f"({len(names) - 2 * _PATH_ENDS_SHOWN} more)"]
+    return " -> ".join(names)
+
+
+def _counts(finding: FirstBad) -> Iterator[Text]:
+    other = "other " * bool(finding.culprit)
+    if finding.others:
+        yield fact(f"{counted(len(finding.others), 'later source')} did harm too (--all lists them)")
+    if finding.harmless:
+        kinds = " or ".join(dict.fromkeys(source.kind.lstrip("-") for source in finding.harmless))
+        kinds = kinds.replace("large", "large values")
+        yield fact(f"{counted(len(finding.harmless), f'{other}source')} of {kinds} did no harm (--all lists them)")
+
+
+def _listing(title: str, sources: tuple[Source, ...], show_stack: bool) -> Iterator[Text]:
+    if sources:
+        yield text(f"{title}:", "bold")
+    for source in sources:
+        line = f"  {source.op.id}  {op_at(source.op)}: {source.explanation}"
+        line += f" ({source.repeats:,} times)" if source.repeats > 1 else ""
+        line += f"; absorbed by {op_at(source.absorbed_by)}" if source.absorbed_by else ""
+        yield text(line)
+        if show_stack:
+            yield from stack_lines(source.op.stack)
