@@ -73,4 +73,7 @@ chunk_function stats_chunk_portable, stats_chunk_avx2;
 /* Copy the elements at the positions [start, start + count) next to each other. */
 void stats_gather(const char *data, const stats_plan *plan, int64_t start, int64_t count, char *to);
 
+/* Call `task(work)` here and on up to `threads - 1` other threads. Each call takes work until none is left. */
+void stats_run_together(void (*task)(void *), void *work, int threads);
+
 #endif

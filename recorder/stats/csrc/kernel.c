@@ -1,6 +1,4 @@
 /* Chooses the instruction set, and shares a tensor's chunks among threads. */
-#include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -13,7 +11,7 @@
 #include <fenv.h>
 #endif
 
-/* A thread must have enough to read to pay for starting it. So no pool is kept, and a fork has none to lose. */
+/* A thread must have enough to read to pay for starting it. */
 enum { ELEMENTS_PER_THREAD = 1 << 20, MOST_THREADS = 64, STACK_SCRATCH_BYTES = 4096 };
 
 pattern_tables stats_patterns;
@@ -95,34 +93,20 @@ static void read_span(job *work, int64_t start, char *scratch) {
 }
 
 /* A thread that gets no scratch memory claims nothing, and leaves the work to the others. */
-static void *read_portions(void *shared) {
+static void read_portions(void *shared) {
     job *work = shared;
     const stats_plan *plan = work->plan;
     _Alignas(CACHE_LINE) char small[STACK_SCRATCH_BYTES];
     size_t size = plan->contiguous ? 0 : (size_t)LESSER(plan->span + 2 * plan->granule, plan->numel) * plan->itemsize;
     char *large = NULL, *scratch = small;
     if (size > sizeof small) {
-        if (!(large = malloc(size + CACHE_LINE))) return NULL;
+        if (!(large = malloc(size + CACHE_LINE))) return;
         scratch = large + (-(uintptr_t)large & (CACHE_LINE - 1));
     }
     for (int64_t start; (start = atomic_fetch_add(&work->next, work->portion)) < plan->numel;)
         for (int64_t end = LESSER(start + work->portion, plan->numel); start < end; start += plan->span)
             read_span(work, start, scratch);
     free(large);
-    return NULL;
-}
-
-/* A new thread inherits the float state, and the mask that leaves signals to the program's own threads. */
-static void read_with_threads(job *work, int threads) {
-    pthread_t workers[MOST_THREADS];
-    sigset_t every, before;
-    int started = 0;
-    sigfillset(&every);
-    pthread_sigmask(SIG_SETMASK, &every, &before);
-    while (started < threads - 1 && pthread_create(&workers[started], NULL, read_portions, work) == 0) started++;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    read_portions(work);
-    while (started > 0) pthread_join(workers[--started], NULL);
 }
 
 static bool read_all(const char *data, const stats_plan *plan, int threads, totals *all) {
@@ -131,7 +115,7 @@ static bool read_all(const char *data, const stats_plan *plan, int threads, tota
     threads = (int)LESSER(LESSER(threads, MOST_THREADS), plan->numel / ELEMENTS_PER_THREAD);
     if (threads > 1 && (work.chunks = malloc((size_t)chunks * sizeof(totals)))) {
         work.portion = GREATER(ELEMENTS_PER_THREAD / 4 / plan->span, 1) * plan->span;
-        read_with_threads(&work, threads);
+        stats_run_together(read_portions, &work, threads);
     } else {
         read_portions(&work);
     }
