@@ -37,6 +37,14 @@ def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
     return None
 
 
+def library_frame(stack: tuple[Frame, ...]) -> Frame | None:
+    """The innermost frame of a library that `own_frame` called; failing that, the innermost of torch."""
+    location = own_frame(stack)
+    inner = stack[len(stack) - stack[::-1].index(location) :] if location else ()
+    frames = (frame for origin in ("library", "torch") for frame in reversed(inner) if frame.origin == origin)
+    return next(frames, None)
+
+
 @dataclass(frozen=True)
 class Layout:
     dtype: str  # without "torch."
@@ -179,10 +187,7 @@ class Op:
     @property
     def library_location(self) -> Frame | None:
         """The line inside a library that ran the op, if the user's own line only called that library."""
-        location = self.location
-        inner = self.stack[len(self.stack) - self.stack[::-1].index(location) :] if location else ()
-        outside_torch = [frame for frame in inner if frame.origin == "library"]
-        return (outside_torch or [frame for frame in inner if frame.origin == "torch"] or [None])[-1]
+        return library_frame(self.stack)
 
 
 @dataclass(frozen=True)
