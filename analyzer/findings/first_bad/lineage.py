@@ -129,4 +129,6 @@ def growth(trace: Trace, op: Op, place: int) -> str | None:
     now = _peak(op.inputs[place])
     if op.step - since < 3 or now < 5 * start:
         return None
-    return f"{describe(op.inputs[place]) if op.inputs[place].name else 'the operand'} has grown since step {since}: from {number(start)} to {number(now)} in {counted(op.step - since, 'step')}"
+    what = describe(op.inputs[place]) if op.inputs[place].name else "the operand"
+    change = f"from {number(start)} to {number(now)} in {counted(op.step - since, 'step')}"
+    return f"{what} has grown since step {since}: {change}"

@@ -91,7 +91,7 @@ def _explain_by_elements(step: Step, op: Op, output: int, kind: int, mask: Mask,
             is_addend = op.operator.family in ("addmm", "baddbmm") and argument_name(op, place) == "self"
             for operand_kind in each_kind(kinds & group & (kind | LARGE if is_addend and kind & INF else group)):
                 relation = link(op, place, output, kind)
-                elements = both(relation and relation.back(remaining), positions(step, op.inputs[place], operand_kind))
+                elements = both(relation.back(remaining) if relation else None, positions(step, op.inputs[place], operand_kind))
                 if is_empty(elements):
                     continue
                 explanation.followed.append((place, operand_kind, elements))
@@ -132,7 +132,7 @@ def _explain_move(step: Step, op: Op, output: int, kind: int, mask: Mask, held: 
     routes = step.notes("route", op.index)
     if kind == LARGE or not routes:
         relations = {place: link(op, place, output, kind) for place in carriers}
-        return Explanation([(place, kind, relation and relation.back(wanted)) for place, relation in relations.items()])
+        return Explanation([(place, kind, relation.back(wanted) if relation else None) for place, relation in relations.items()])
     moves = np.frombuffer(routes[0].data(), "<i8").reshape(-1, 3)
     moves = moves if wanted is None else moves[wanted.reshape(-1)[moves[:, 0]]]
     explanation = Explanation(is_born=len(moves) < (1 if wanted is None else wanted.sum()))
