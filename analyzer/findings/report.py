@@ -13,7 +13,7 @@ from analyzer.findings.first_bad.answer import FirstBad
 from analyzer.findings.grads import grads
 from analyzer.findings.grads.answer import Grads
 from analyzer.findings.graph import Graph, View, graph, trace_to_draw
-from analyzer.findings.graph.build import headline
+from analyzer.findings.graph.build import comparison, headline
 from analyzer.findings.timeline import timeline
 from analyzer.findings.timeline.answer import Timeline
 from analyzer.model import Op
@@ -28,6 +28,7 @@ _MOST_CITED = 200  # of each list in the finding
 class Report:
     path: str
     rank: int
+    verdict: str  # that of the diff, unless there is none or the run itself is bad
     headline: str
     first_bad: FirstBad
     graphs: dict[str, Graph]  # by title
@@ -56,10 +57,12 @@ def report(run: Run, against: Run | None = None, *, above: float | None = None, 
     ops = {op.id: op for op in cited if op.rank == trace.rank}
     for op in islice(_nearest_first(trace, next(iter(ops.values()), None)), MOST_OPS):
         ops.setdefault(op.id, op)
+    leading = None if found.verdict == "bad" else difference
     return Report(
         path=str(trace.path),
         rank=trace.rank,
-        headline=headline(found, above),
+        verdict=leading.verdict if leading else found.verdict,
+        headline=comparison(leading) if leading else headline(found, above),
         first_bad=found,
         graphs=graphs,
         timeline=timeline(trace),

@@ -48,8 +48,8 @@ def to_dot(graph: Graph, *, heading: bool = True) -> str:
     dot = graphviz.Digraph("nananalyze")
     dot.attr(bgcolor=PAPER, fontname=_FONT, fontcolor=INK, nodesep="0.25", ranksep="0.28", pad="0.2")
     if heading:
-        dot.attr(label=_heading(graph), labelloc="t")
-    dot.attr("node", fontname=_FONT, fontsize="10", margin="0.12,0.05", height="0.3")
+        dot.attr(label=_heading(graph), labelloc="t", labeljust="l")
+    dot.attr("node", fontname=_FONT, fontsize="10", margin="0.12,0.07", height="0.3")
     dot.attr("edge", color=LINE, arrowsize="0.7")
     for index, box in enumerate(graph.boxes):
         look = _look(box)
@@ -113,9 +113,9 @@ def _label(box: Box, graph: Graph, look: _Look) -> str:
         rows.append(_row(form(box.leaves[0].value), look.faint, 9))
     elif box.kind != "leaf" and box.leaf_count == len(box.leaves):
         shapes = [f"{words.short_name(leaf, box)} {list(leaf.value.shape)}" for leaf in box.leaves]
-        rows += [
-            _row(", ".join(shapes[at : at + 2]), look.ink if marked else BLUE, 9) for at in range(0, len(shapes), 2)
-        ]
+        step = 2 if all(len(shape) < _LINE_LENGTH // 2 for shape in shapes) else 1
+        lines = (", ".join(shapes[at : at + step]) for at in range(0, len(shapes), step))
+        rows += [_row(line, look.ink if marked else BLUE, 9) for line in lines]
     carried = box.status == "carries"
     rows.append(
         _row("! " * carried + words.result(box, graph), RED_INK if carried else look.faint, 11 if marked else 9)
@@ -125,14 +125,14 @@ def _label(box: Box, graph: Graph, look: _Look) -> str:
 
 def _heading(graph: Graph) -> str:
     lines = [words.caption(graph), *graph.remarks, *(f"gap: {gap}" for gap in graph.gaps[:3])]
-    rows = [_row(graph.headline, INK, 15, bold=True, length=_HEADLINE_LENGTH)]
-    rows += [_row(line, FAINT, 10, length=_HEADLINE_LENGTH) for line in lines]
+    rows = [_row(graph.headline.replace("`", ""), INK, 15, bold=True, length=_HEADLINE_LENGTH)]
+    rows += [_row(line.replace("`", ""), FAINT, 10, length=_HEADLINE_LENGTH) for line in lines]
     cells = "".join(
         f'<td bgcolor="{fill}" border="1" color="{LINE}" cellpadding="3">{_text(meaning, ink, 9)}</td>'
         for fill, ink, meaning in legend(graph)
     )
     if cells:
-        rows.append(f'<tr><td><table border="0" cellspacing="6"><tr>{cells}</tr></table></td></tr>')
+        rows.append(f'<tr><td align="left"><table border="0" cellspacing="4"><tr>{cells}</tr></table></td></tr>')
     return _table(rows)
 
 
@@ -153,7 +153,8 @@ def _row(
     if not content.strip():
         return ""
     background = f' bgcolor="{fill}"' if fill else ""
-    return f"<tr><td{background}>{_text(_shortened(content, length), colour, size, bold, font)}</td></tr>"
+    # A browser's font is seldom as wide as the one measured here, which would leave centred lines ragged.
+    return f'<tr><td align="left"{background}>{_text(_shortened(content, length), colour, size, bold, font)}</td></tr>'
 
 
 def _shortened(content: str, length: int) -> str:

@@ -1,18 +1,18 @@
 """Decides which box each vertex of a flow goes into, and links the boxes."""
 
 from dataclasses import dataclass
-from functools import cache
 
-from analyzer.errors import unknown
 from analyzer.findings.graph import fold
 from analyzer.findings.graph.answer import Box, Link, View
-from analyzer.findings.graph.boxes import Boxes, module_path
+from analyzer.findings.graph.boxes import Boxes
 from analyzer.findings.graph.flow import Flow
 from analyzer.findings.graph.marks import Marks, pinned, spread
+from analyzer.findings.graph.modules import Modules, common_path
 from recorder.tracefile.schema import ValueFlag
 
 _OVERVIEW_RUNS, _OVERVIEW_WIDEST = 22, 16
 _FOCUSED_RUNS, _FOCUSED_WIDEST = 13, 5
+_LARGE_SHARE = 1 / 3
 _LEAVES_DRAWN = 12
 
 
@@ -30,11 +30,12 @@ class Arrangement:
     def __init__(self, flow: Flow, marks: Marks, view: View) -> None:
         self._flow = flow
         self._view = view
-        self._path_of = cache(module_path)
-        self._order = _inside(flow, view.module)
+        self._modules = Modules(flow)
+        self._order = self._modules.inside(view.module)
         self.reached, self._hops = spread(flow, marks)
         self._boxes = Boxes(flow, marks, self.reached)
         self._pins = marks.vertices if view.module or view.depth else pinned(flow, marks)
+        self._path = set(marks.path)
         self._focused = bool(marks.vertices or marks.path) and not view.module
         self._groups = self._with_leaves(self._runs())
         self.box_of = {
@@ -48,22 +49,28 @@ class Arrangement:
         order, view = self._order, self._view
         if view.full:
             return [_Group([vertex], [], folded=False) for vertex in order]
-        paths = [self._path_of(self._flow.modules[vertex]) for vertex in order]
+        paths = [self._modules.paths[self._flow.modules[vertex]] for vertex in order]
         runs = fold.between(len(order), [at for at, vertex in enumerate(order) if vertex in self._pins])
         if view.depth:
-            runs = fold.to_depth(runs, paths, view.depth + len(module_path(view.module or "")))
+            runs = fold.to_depth(runs, paths, view.depth + self._modules.depth(view.module))
         elif self._focused:
-            runs = fold.to_budget(runs, paths, _FOCUSED_RUNS, _FOCUSED_WIDEST)
+            runs = fold.to_budget(runs, paths, _FOCUSED_RUNS, _FOCUSED_WIDEST, self._is_on_path)
         else:
-            runs = fold.to_budget(runs, paths, _OVERVIEW_RUNS, _OVERVIEW_WIDEST)
+            runs = fold.to_budget(runs, paths, _OVERVIEW_RUNS, _OVERVIEW_WIDEST, self._is_much_of_the_step)
         groups = []
         for run in runs:
-            shared = fold.common_path(paths[run.start : run.stop])
+            shared = common_path(paths[run.start : run.stop])
             beside = [paths[at] for at in (run.start - 1, run.stop) if 0 <= at < len(paths)]
             whole = all(path[: len(shared)] != shared for path in beside)
             folded = len(run) > 1 or (run.is_module and whole and order[run.start] not in self._pins)
             groups.append(_Group(order[run.start : run.stop], [], folded, whole))
         return groups
+
+    def _is_on_path(self, run: fold.Run) -> bool:
+        return not run.is_module or not self._path.isdisjoint(self._order[run.start : run.stop])
+
+    def _is_much_of_the_step(self, run: fold.Run) -> bool:
+        return not run.is_module or len(run) > _LARGE_SHARE * len(self._order)
 
     def _with_leaves(self, runs: list[_Group]) -> list[_Group]:
         """A leaf gets a box of its own just before its first reader, or is counted inside a folded reader."""
@@ -104,7 +111,7 @@ class Arrangement:
     def _box(self, group: _Group) -> Box:
         if not group.folded:
             return self._boxes.single(group.members[0], group.leaves)
-        paths = [self._path_of(self._flow.modules[vertex]) for vertex in group.members]
+        paths = [self._modules.paths[self._flow.modules[vertex]] for vertex in group.members]
         return self._boxes.fold(group.members, paths, group.leaves, group.whole)
 
     def links(self) -> list[Link]:
@@ -118,13 +125,3 @@ class Arrangement:
                 pair = self.box_of.get(source, len(self)), self.box_of.get(target, len(self) + 1)
                 carries[pair] = (bad and source in reached) or carries.get(pair, False)
         return [Link(source, target, bad) for (source, target), bad in sorted(carries.items()) if source != target]
-
-
-def _inside(flow: Flow, module: str | None) -> list[int]:
-    if module is None:
-        return flow.order
-    inside = [vertex for vertex in flow.order if f"{flow.modules[vertex]}.".startswith(f"{module}.")]
-    if not inside:
-        paths = (name.split(".") for name in {flow.modules[vertex] for vertex in flow.order} if name)
-        raise unknown("module", module, (".".join(path[: at + 1]) for path in paths for at in range(len(path))))
-    return inside

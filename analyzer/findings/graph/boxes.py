@@ -5,23 +5,12 @@ from functools import cached_property
 
 from analyzer.findings.graph.answer import Box, Leaf, Status
 from analyzer.findings.graph.flow import Flow
-from analyzer.findings.graph.fold import Path, common_path
 from analyzer.findings.graph.marks import Marks
-from analyzer.model import Frame, Op, Value, own_frame
+from analyzer.findings.graph.modules import Path, common_path
+from analyzer.model import Op, Value, own_frame
 from recorder.tracefile.schema import NO_ROW, Role, ValueFlag
 
 _LEAVES_LISTED = 4
-
-
-def module_path(module: str) -> Path:
-    """`encoder.layer.3` is two levels down: an index belongs to the name of its list."""
-    parts: list[str] = []
-    for part in module.split(".") if module else ():
-        if part.isdigit() and parts and not parts[-1].rpartition(".")[2].isdigit():
-            parts[-1] += f".{part}"
-        else:
-            parts.append(part)
-    return tuple(parts)
 
 
 class Boxes:
@@ -43,7 +32,7 @@ class Boxes:
             parts=vertex == self._marks.parting,
             chosen=vertex == self._marks.chosen,
             module=None if is_leaf else flow.modules[vertex] or None,
-            location=None if is_leaf else self._location(vertex),
+            location=None if is_leaf else own_frame(flow.stack(vertex)),
             value=self._result(vertex),
             op=None if is_leaf else self._op(vertex),
             size=0 if is_leaf else 1,
@@ -60,7 +49,7 @@ class Boxes:
             status=self._status([*members, *leaves]),
             names=tuple(name for vertex in (*members, *leaves) for name in self._flow.names.get(vertex, ())),
             module=".".join(shared) or None,
-            location=self._location(members[0]) if len(set(paths)) == 1 else None,
+            location=own_frame(self._flow.stack(members[0])) if len(set(paths)) == 1 else None,
             value=self._result(members[0] if self._flow.backward else members[-1]),
             size=len(members),
             leaves=tuple(self.leaf(leaf) for leaf in leaves[:_LEAVES_LISTED]),
@@ -113,10 +102,6 @@ class Boxes:
             return texts.name(self._step.column("nodes", "name").item(vertex)) or "?"
         return texts.operator(self._step.column("ops", "operator").item(vertex)).short_name
 
-    def _location(self, vertex: int) -> Frame | None:
-        stacks = self._step.column("nodes", "stack") if self._flow.backward else self._step.op_stacks
-        return own_frame(self._step.trace.texts.stack(stacks.item(vertex)))
-
     def _op(self, vertex: int) -> Op | None:
         if not self._flow.backward:
             return self._step.op(vertex)
@@ -126,11 +111,13 @@ class Boxes:
         return trace.step(forward[0]).op(forward[1])
 
     def _result(self, vertex: int) -> Value | None:
-        """Of several outputs or gradients, a bad one."""
+        """Of several outputs or gradients, a bad one; and one that travels on before one that ends in a leaf."""
         flow = self._flow
         if flow.backward:
             node = self._step.node(vertex)
-            values = list((node.received if vertex in flow.leaves else node.emitted).values())
+            onward = [slot for slot, (target, _) in node.edges.items() if target not in flow.leaves]
+            emitted = [node.emitted[slot] for slot in sorted(node.emitted, key=lambda slot: slot not in onward)]
+            values = list(node.received.values()) if vertex in flow.leaves else emitted
         elif vertex in flow.leaves:
             values = [self._step.value(flow.leaves[vertex])]
         else:

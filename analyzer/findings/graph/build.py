@@ -58,7 +58,7 @@ def graph(
     if first_bad.harm and end is not None and not view.module:
         links.append(Link(_last_before(first_bad.harm, flow, arrangement, end), len(boxes), carries=True))
         boxes.append(_harm_box(first_bad.harm, step))
-    lines = [*([_comparison(diff)] if diff else []), headline(first_bad, view.above)]
+    lines = [*([comparison(diff)] if diff else []), headline(first_bad, view.above)]
     return Graph(
         step=step.number,
         backward=flow.backward,
@@ -166,7 +166,7 @@ def headline(first_bad: FirstBad, above: float | None) -> str:
     )
 
 
-def _comparison(diff: Diff) -> str:
+def comparison(diff: Diff) -> str:
     first = diff.first
     if first is None:
         verdicts = {"same": "the runs are the same", "close": "the runs differ only by rounding"}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.model import Frame
 from analyzer.step import Step
 from recorder.tracefile.schema import NO_ROW, OperandFlag, Phase, ValueFlag
 
@@ -46,6 +47,10 @@ class Flow:
     @property
     def upstream(self) -> Edges:
         return self.readers if self.backward else self.sources
+
+    def stack(self, vertex: int) -> tuple[Frame, ...]:
+        stacks = self.step.column("nodes", "stack") if self.backward else self.step.op_stacks
+        return self.step.trace.texts.stack(stacks.item(vertex))
 
     def __contains__(self, vertex: int) -> bool:
         return vertex in self.sources or vertex in self.leaves

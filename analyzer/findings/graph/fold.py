@@ -3,11 +3,11 @@
 Each run is contiguous in the order of execution, so folding makes no cycle that the ops did not have.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-Path = tuple[str, ...]
+from analyzer.findings.graph.modules import Path, common_path
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,14 @@ def between(count: int, cuts: Collection[int]) -> list[Run]:
     return [Run(start, stop) for start, stop in pairwise(bounds)]
 
 
-def common_path(paths: Sequence[Path]) -> Path:
-    first, last = min(paths), max(paths)
-    shared = next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    return first[:shared]
-
-
 def to_depth(runs: list[Run], paths: Sequence[Path], depth: int) -> list[Run]:
     """One run for each call of a module `depth` levels down."""
     return [part for run in runs for part in _by_module(run, paths, depth)]
 
 
-def to_budget(runs: list[Run], paths: Sequence[Path], budget: int, widest: int) -> list[Run]:
+def to_budget(
+    runs: list[Run], paths: Sequence[Path], budget: int, widest: int, may_open: Callable[[Run], bool]
+) -> list[Run]:
     """Opens the largest runs while there are at most `budget`, each into at most `widest`.
 
     Runs of one size open together or not at all, so that repeated layers look alike.
@@ -48,7 +44,7 @@ def to_budget(runs: list[Run], paths: Sequence[Path], budget: int, widest: int) 
     while True:
         for run in runs:
             if run not in splits:
-                splits[run] = _shortened(_parts(run, paths), widest)
+                splits[run] = _shortened(_parts(run, paths), widest) if may_open(run) else [run]
         sizes = {len(run) for run in runs if len(splits[run]) > 1} - refused
         if not sizes:
             return runs
@@ -66,8 +62,6 @@ def _parts(run: Run, paths: Sequence[Path]) -> list[Run]:
     parts = _by_module(run, paths, len(common_path(paths[run.start : run.stop])) + 1)
     if len(parts) > 1:
         return parts
-    if run.is_module:
-        return [run]  # an innermost module says more than its ops do
     return [Run(position, position + 1) for position in range(run.start, run.stop)]
 
 

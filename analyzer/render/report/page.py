@@ -72,7 +72,7 @@ def _content(report: Report, budget: Budget) -> dict[str, Any]:
         *table("Set-up", ("", ""), (row(name, str(fact)) for name, fact in setup), closed=True),
     ]
     return {
-        "verdict": found.verdict,
+        "verdict": report.verdict,
         "headline": report.headline,
         "subtitle": f"{report.path}: {counted(found.steps, 'step')}, {counted(found.ops, 'op')}",
         "subject": culprit or parting,

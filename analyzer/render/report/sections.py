@@ -17,10 +17,11 @@ def finding(report: Report, budget: Budget) -> list[Block]:
     if culprit:
         blocks += [paragraph(culprit.explanation, "lead"), *source(culprit.op, report.sources, "bad")]
         blocks += [paragraph(fact, "fact") for fact in budget.first(culprit.evidence, 20, "facts", "first-bad")]
-    if found.harm:
-        harm = found.harm
-        what = "the loss" if harm.role == "loss" else f"{harm.role} `{harm.name}`"
-        blocks.append(paragraph(f"reached {what} in step {harm.step}", "fact"))
+    elif found.harm:
+        what = "the loss" if found.harm.role == "loss" else f"{found.harm.role} `{found.harm.name}`"
+        blocks.append(paragraph(f"{what} went bad in step {found.harm.step}, but no source was found", "lead"))
+    elif found.verdict == "clean":
+        blocks.append(paragraph("no inf or nan reached a loss, gradient, parameter, optimizer state or buffer", "lead"))
     blocks += [paragraph(remark, "fact") for remark in budget.first(found.remarks, 20, "remarks", "first-bad")]
     if culprit and culprit.remedy:
         blocks.append(paragraph(culprit.remedy, "help", "help"))
@@ -31,7 +32,7 @@ def finding(report: Report, budget: Budget) -> list[Block]:
     blocks += table("Path from culprit to harm", ("id", "op", "line", "module"), path, closed=True)
     blocks += _sources("Other harmful sources", found.others, budget)
     blocks += _sources("Harmless inf and nan", found.harmless, budget)
-    return blocks or [paragraph("No op made an inf or a nan.")]
+    return blocks
 
 
 def _sources(title: str, sources: Sequence[Source], budget: Budget) -> list[Block]:
