@@ -14,6 +14,7 @@ _CRC: Final = struct.Struct("<I")
 HEADER_SIZE: Final = _FIELDS.size + _CRC.size
 BLOCK_SIZE: Final = 1 << 20
 SEARCH_LIMIT: Final = 1 << 20  # a journal has a frame within this many bytes of its start
+REPEAT: Final = 1  # flags the second copy of the header or of strings, whose loss would spoil every step
 
 
 class FrameKind(IntEnum):

@@ -18,14 +18,13 @@ import zstandard
 
 from recorder.tracefile import files
 from recorder.tracefile.errors import TraceError
-from recorder.tracefile.frames import SECTION_SIZES, FrameKind, pack_frame
+from recorder.tracefile.frames import REPEAT, SECTION_SIZES, FrameKind, pack_frame
 from recorder.tracefile.schema import NO_ROW, STEP_TABLES, StepFlag
 from recorder.tracefile.tables import preamble
 
 _LEVEL: Final = -1  # negative levels skip entropy coding, which sealing does later
 _CHECK_SECONDS: Final = 1.0
 _SYNC_SECONDS: Final = 30.0  # a killed process needs no fsync, but a lost machine does
-_HEADER_COPIES: Final = 2  # nothing can be read without the header
 _NOTE: Final = struct.Struct("<IiIQ")
 _COMMITTED: Final = int(StepFlag.COMMITTED)
 
@@ -51,12 +50,12 @@ class JournalWriter:
         self._torn = False
 
         opening = preamble()
-        for sequence in range(_HEADER_COPIES):
-            payload = self._compress(FrameKind.HEADER, [header_text])
-            opening += pack_frame(FrameKind.HEADER, 0, self._journal, len(opening), sequence, 0, 0, *payload)
+        payload = self._compress(FrameKind.HEADER, [header_text])
+        for sequence, flags in enumerate((0, REPEAT)):
+            opening += pack_frame(FrameKind.HEADER, flags, self._journal, len(opening), sequence, 0, 0, *payload)
         self._file = files.create_trace(self.path, opening, overwrite=overwrite)
         # Size, frames, step and its parts change in one assignment, which Ctrl-C cannot split.
-        self._position = (len(opening), _HEADER_COPIES, 0, 0)
+        self._position = (len(opening), sequence + 1, 0, 0)
 
     @property
     def size(self) -> int:
@@ -66,7 +65,8 @@ class JournalWriter:
         if entries:
             texts = [text.encode("utf-8", "surrogatepass") for _, text in entries]
             rows = [struct.pack("<II", entry[0], len(text)) for entry, text in zip(entries, texts, strict=True)]
-            self._append(FrameKind.STRINGS, [b"".join(rows), b"".join(texts)])
+            for flags in (0, REPEAT):
+                self._append(FrameKind.STRINGS, [b"".join(rows), b"".join(texts)], None, flags)
 
     def write_rows(self, step: int, tables: Mapping[str, bytes | bytearray]) -> None:
         """Add a part to a step: packed rows of any of STEP_TABLES. A crash keeps a part whole or not at all."""

@@ -5,17 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Final
 
-from recorder.tracefile.frames import HEADER_SIZE, Frame, FrameKind, find_frame, payload_is_sound
+from recorder.tracefile.frames import HEADER_SIZE, REPEAT, Frame, FrameKind, find_frame, payload_is_sound
 from recorder.tracefile.limits import MAX_DAMAGE_SENTENCES, DamageError
 from recorder.tracefile.schema import StepFlag
 
 LOST_STRINGS: Final = "some names and source locations are unreadable"
 LOST_NOTE: Final = "a note about the run, such as a source file, is unreadable"
-_LOST_PAYLOADS: Final[dict[int, str]] = {
-    FrameKind.HEADER: "a copy of the header is unreadable",
-    FrameKind.STRINGS: LOST_STRINGS,
-    FrameKind.NOTE: LOST_NOTE,
-}
 
 
 @dataclass
@@ -40,6 +35,7 @@ class JournalScan:
         self._first = first
         self._step: Step | None = None
         self._last_number: int | None = None
+        self._last_copy: int | None = None  # the checksum of the last header or strings taken
         self._unconfirmed = False  # frames were lost since the open step's last one
 
     def __iter__(self) -> Iterator[Step | Frame]:
@@ -48,12 +44,14 @@ class JournalScan:
                 yield from self._add_to_step(frame)
             elif frame.kind == FrameKind.CLOSE:
                 self.closed = True
-            elif frame.kind not in _LOST_PAYLOADS:
+            elif frame.kind in (FrameKind.HEADER, FrameKind.STRINGS):
+                yield from self._one_copy(frame)
+            elif frame.kind != FrameKind.NOTE:
                 raise DamageError(f"the frame at byte {frame.offset:,} is of no known kind")
             elif payload_is_sound(self._file, frame):
                 yield frame
             else:
-                self._report(_LOST_PAYLOADS[frame.kind])
+                self._report(LOST_NOTE)
         if self._step:
             yield self._end_step(self._step)
 
@@ -74,6 +72,16 @@ class JournalScan:
         number = self._last_number
         place = "before the first step" if number is None else f"{'in or ' if self._step else ''}after step {number}"
         self._report(f"a stretch of the file {place} is unreadable")
+
+    def _one_copy(self, frame: Frame) -> Iterator[Frame]:
+        is_repeat = frame.flags & REPEAT
+        if is_repeat and frame.payload_crc == self._last_copy:
+            return
+        if payload_is_sound(self._file, frame):
+            self._last_copy = frame.payload_crc
+            yield frame
+        elif is_repeat:
+            self._report(LOST_STRINGS if frame.kind == FrameKind.STRINGS else "the header is unreadable")
 
     def _add_to_step(self, frame: Frame) -> Iterator[Step]:
         if self._step and self._step.number != frame.step:

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+from click.testing import CliRunner
 
 from recorder.tracefile import frames
 from recorder.tracefile.journal import JournalWriter
@@ -109,6 +110,20 @@ def list_frames(path):
 
 def flipped(data, position, bit=0):
     return data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :]
+
+
+def mangled(data, choices):
+    start = choices.randrange(len(data))
+    stop, other = start + choices.choice([1, 8, 100, 1000]), choices.randrange(len(data))
+    size = len(data[start:stop])
+    fillings = [bytes(size), b"\xff" * size, choices.randbytes(size), data[other : other + size], b""]
+    return data[:start] + choices.choice([*fillings, data[start:stop] * 2]) + data[stop:]
+
+
+def nananalyze(*arguments):
+    from analyzer.commands import main  # not at the top, since the subprocesses have no use for it
+
+    return CliRunner().invoke(main, list(map(str, arguments)))
 
 
 def start_python(code, *arguments):

@@ -12,15 +12,7 @@ from recorder.tracefile.frames import FrameKind, pack_frame
 from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.schema import StepFlag
 from recorder.tracefile.seal import seal
-from tests.tracefile.support import contents, flipped, list_frames, step_rows, write_journal
-
-
-def mangled(data, choices):
-    start = choices.randrange(len(data))
-    stop, other = start + choices.choice([1, 8, 100, 1000]), choices.randrange(len(data))
-    size = len(data[start:stop])
-    fillings = [bytes(size), b"\xff" * size, choices.randbytes(size), data[other : other + size], b""]
-    return data[:start] + choices.choice([*fillings, data[start:stop] * 2]) + data[stop:]
+from tests.tracefile.support import contents, flipped, list_frames, mangled, step_rows, write_journal
 
 
 def assert_true_or_reported(found, truth):
@@ -37,14 +29,15 @@ def assert_true_or_reported(found, truth):
     assert found == truth or found["damage"] or not found["closed"]
 
 
-def test_a_flipped_bit_in_a_journal_is_reported_and_costs_one_step_at_most(journal):
+def test_a_flipped_bit_in_a_journal_costs_one_step_at_most(journal):
     data, truth, choices = journal.read_bytes(), contents(journal), random.Random(0)
     spans = [span for frame in list_frames(journal) for span in ((frame.offset, frame.start), (frame.start, frame.end))]
     for position in [choices.randrange(*span) for span in spans if span[0] < span[1] for _ in range(2)]:
         journal.write_bytes(flipped(data, position, choices.randrange(8)))
         found = contents(journal)
         assert_true_or_reported(found, truth)
-        assert found["damage"]
+        assert found["damage"] or found == truth
+        assert found["strings"] == truth["strings"]
         assert sum(flags == StepFlag.COMMITTED for flags, _ in found["steps"].values()) >= 2
 
 
@@ -57,8 +50,8 @@ def test_a_journal_needs_nothing_from_its_preamble(journal):
 def test_damage_is_still_reported_after_sealing(journal):
     frames = list_frames(journal)
     rows = next(frame for frame in frames if (frame.kind, frame.step, frame.part) == (FrameKind.ROWS, 1, 1))
-    names = next(frame for frame in frames if frame.kind == FrameKind.STRINGS)
-    journal.write_bytes(flipped(flipped(journal.read_bytes(), rows.start + 20), names.start + 5))
+    for frame in [rows, *[frame for frame in frames if frame.kind == FrameKind.STRINGS][:2]]:
+        journal.write_bytes(flipped(journal.read_bytes(), frame.start + 20))
     seal(journal)
     with TraceFile(journal) as trace:
         assert trace.state == "damaged"

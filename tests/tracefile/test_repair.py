@@ -2,15 +2,13 @@ import os
 
 import h5py
 import pytest
-from click.testing import CliRunner
 
-from analyzer.commands import main
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.repair import repair
 from recorder.tracefile.schema import StepFlag
 from recorder.tracefile.seal import seal
-from tests.tracefile.support import committed_steps, contents, flipped, step_rows, write_journal
+from tests.tracefile.support import committed_steps, contents, flipped, nananalyze, step_rows, write_journal
 
 
 def spoil_chunk(path, dataset, index=0):
@@ -19,10 +17,6 @@ def spoil_chunk(path, dataset, index=0):
         chunk, rows = file[dataset].id.get_chunk_info(index), file[dataset].chunks[0]
     path.write_bytes(flipped(path.read_bytes(), chunk.byte_offset + chunk.size // 2))
     return range(index * rows, (index + 1) * rows)
-
-
-def nananalyze(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)))
 
 
 def test_salvage_keeps_exactly_the_steps_that_a_bad_chunk_did_not_touch(tmp_path):

@@ -44,6 +44,7 @@ def test_strings_keep_their_ids_and_every_character(tmp_path):
     writer.close()
     with TraceFile(writer.path) as trace:
         assert {number: trace.text(number) for number in strings} == strings
+        assert trace.rows("strings") == len(strings)
         assert trace.text(0) == ""
         with pytest.raises(KeyError):
             trace.text(5)
