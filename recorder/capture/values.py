@@ -92,6 +92,11 @@ class Values:
         _, _, storage, layout, offset = self._locate(tensor)
         storage.values.pop((layout.string_id, offset), None)
 
+    def forget_all(self) -> None:
+        """Any storage may have just been written unseen."""
+        for storage in list(self._storages.values()):
+            storage.note_write(_OUTSIDE)
+
     def begin_step(self) -> None:
         self._stamp += 1
         self._opaque.clear()

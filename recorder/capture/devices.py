@@ -1,0 +1,70 @@
+"""What marks and the observer do differently where summaries are read back in batches."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from recorder.capture.batched_evidence import BatchedEvidence
+from recorder.capture.batches import BatchedValues
+from recorder.capture.calls import Call
+from recorder.capture.marks import Marks, Suspect
+from recorder.capture.observer import Observer
+from recorder.capture.values import Value
+from recorder.capture.whole_ops import write_op
+from recorder.tracefile.schema import NO_TEXT, Role
+
+if TYPE_CHECKING:
+    from recorder.capture.session import Session
+
+
+class BatchedMarks(Marks):
+    _values: BatchedValues
+
+    def add(
+        self, role: Role, name: int, tensor: torch.Tensor | None, flags: int = 0, optimizer: int = NO_TEXT
+    ) -> Value | None:
+        value = super().add(role, name, tensor, flags, optimizer)
+        if value is not None and self._values.is_waiting(value):
+            self._values.after_settling(partial(self._judge, role, name, flags, value))
+        return value
+
+    def _judge(self, role: Role, name: int, flags: int, value: Value) -> None:
+        if (found := value.measurement) and (found[1] or found[2] > self._above):
+            self._add_suspect(role, name, flags, value)
+
+    def add_unscaled_loss(self, loss: Any) -> None:
+        if isinstance(loss, torch.Tensor):
+            self._values.look(loss)
+            self._values.settle()
+        super().add_unscaled_loss(loss)
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        self._values.settle()
+        return self._suspects
+
+    @suspects.setter
+    def suspects(self, suspects: list[Suspect]) -> None:
+        self._suspects = suspects
+
+
+class BatchedObserver(Observer):
+    def __init__(self, session: Session, values: BatchedValues, evidence: BatchedEvidence) -> None:
+        super().__init__(session)
+        self._batched_values = values
+        self._batched_evidence = evidence
+
+    def _after(self, call: Call, result: Any) -> None:
+        if call.form.arguments.get("non_blocking") and _arrives_later(call, result):
+            write_op(self._session, call, [(self._batched_values.unmeasured(result), True)])
+        else:
+            super()._after(call, result)
+        self._batched_evidence.make_room()
+
+
+def _arrives_later(call: Call, result: Any) -> bool:
+    """A copy from a device into pinned memory returns before its elements are there."""
+    return isinstance(result, torch.Tensor) and result.is_cpu and any(tensor.is_cuda for tensor in call.tensors)
