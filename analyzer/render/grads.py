@@ -47,6 +47,7 @@ def _parameter_json(parameter: Parameter) -> dict[str, Any]:
         "reason": reason and reason.slug,
         "explanation": reason and reason.explanation,
         "remedy": reason and reason.remedy,
+        "library_location": frame_json(reason.library_location if reason else None),
         "location": frame_json(reason.location if reason else None),
     }
 
@@ -76,16 +77,16 @@ def _headline(found: Grads) -> Text:
 
 def _problems(parameters: Sequence[Parameter], show_all: bool) -> Iterator[Text]:
     """Each cause once, with the tensors that it affects."""
-    groups = defaultdict[tuple[str, Reason], list[str]](list)
+    groups = defaultdict[tuple[str, Reason, bool], list[str]](list)
     for parameter in sorted(parameters, key=lambda parameter: not parameter.trainable):
         if parameter.reason and parameter.status != "frozen":
-            groups[parameter.status, parameter.reason].append(parameter.name)
+            groups[parameter.status, parameter.reason, parameter.trainable].append(parameter.name)
     shown = list(groups.items())[: None if show_all else _REASONS_SHOWN]
-    for (status, reason), names in shown:
+    for (status, reason, trainable), names in shown:
         listed = names if show_all else names[:_NAMES_SHOWN]
         more = f" and {len(names) - len(listed):,} more" if len(listed) < len(names) else ""
-        yield from (Text(), labelled(_HEADINGS[status], reason.explanation, "bold red"))
-        yield from source_lines(reason.location)
+        yield from (Text(), labelled(_HEADINGS[status], reason.explanation, "bold red" if trainable else "bold"))
+        yield from source_lines(reason.location) + source_lines(reason.library_location, arrow=":::")
         yield fact(f"affects {', '.join(f'`{name}`' for name in listed)}{more}")
         if reason.remedy:
             yield labelled("help", reason.remedy)

@@ -9,7 +9,7 @@ from analyzer.render.json_output import dumps, op_json
 from analyzer.render.tables import table
 from analyzer.render.terminal import fact, gap_lines, labelled, op_source_lines, text
 from analyzer.replay import Replay, Result
-from analyzer.replay.compare import counts_text
+from analyzer.replay.compare import counts_text, judged_outputs
 from analyzer.words import contents, number
 
 _HEADLINES = {
@@ -48,7 +48,7 @@ def to_lines(found: Replay) -> Iterator[Text]:
 
 def _rows(found: Replay) -> Iterator[tuple[str, ...]]:
     """The outputs that were not finite; failing that, the first few."""
-    outputs = found.op.outputs
+    outputs = judged_outputs(found.op)
     shown = ([position for position, value in enumerate(outputs) if value.kinds] or range(len(outputs)))[:3]
     yield from (("in the trace", str(at), outputs[at].dtype, contents(outputs[at])) for at in shown)
     for attempt in found.attempts:

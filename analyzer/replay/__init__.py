@@ -8,7 +8,7 @@ from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.errors import AnalysisError
 from analyzer.model import Op
 from analyzer.replay.answer import Attempt, Replay, Result
-from analyzer.replay.compare import compare
+from analyzer.replay.compare import compare, judged_outputs
 from analyzer.replay.recipe import CannotReplay, recipe_for
 from analyzer.trace import Trace
 from analyzer.words import number
@@ -75,7 +75,7 @@ def _wider_precisions(op: Op) -> list[str]:
 
 
 def _cure(op: Op, wider: Sequence[Attempt]) -> Attempt | None:
-    bad = [position for position, value in enumerate(op.outputs) if value.kinds]
+    bad = [position for position, value in enumerate(judged_outputs(op)) if value.kinds]
     complete = (attempt for attempt in wider if bad and len(attempt.outputs) == len(op.outputs))
     return next((attempt for attempt in complete if not any(any(attempt.outputs[at].counts) for at in bad)), None)
 
@@ -94,7 +94,7 @@ def _circumstances(trace: Trace, call: "Call") -> Iterator[str]:
 
 def _about_precision(op: Op, wider: Sequence[Attempt], cure: Attempt | None) -> Iterator[str]:
     if cure is None:
-        if any(value.kinds for value in op.outputs) and any(not attempt.error for attempt in wider):
+        if any(value.kinds for value in judged_outputs(op)) and any(not attempt.error for attempt in wider):
             yield "a wider dtype for this op alone does not cure it; its inputs were already rounded by earlier ops"
         return
     for value, result in zip(op.outputs, cure.outputs, strict=True):

@@ -35,7 +35,7 @@ _FAMILIES = """
     grouped_mm int_mm fake_quantize_* segment_reduce standard_gamma_grad dirichlet_grad geqrf ormqr lu_unpack
     bincount bucketize searchsorted isin repeat_interleave rot90 block_diag diagonal_scatter *_window
     random randint_like
-""".split()  # noqa: SIM905
+""".split()
 _TYPES = {"Tensor", "int", "SymInt", "float", "bool", "complex", "number", "Device", "Generator", "str"}
 # Text only ever chooses a variant of the arithmetic. No operator that takes a path or a message passes this.
 _TEXT_ARGUMENTS = {"approximate", "rounding_mode", "reduce", "UPLO", "mode", "driver", "padding", "ord", "norm"}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from analyzer.dtypes import FLOAT_LIMITS
-from analyzer.model import Value, kind_of
+from analyzer.model import Op, Value, kind_of
 from analyzer.replay.answer import Result
 from analyzer.replay.recipe import Recipe
 
@@ -18,16 +18,23 @@ def counts_text(counts: Sequence[int]) -> str:
     )
 
 
+def judged_outputs(op: Op) -> Sequence[Value]:
+    """CTC's second output is a table for its backward that holds -inf by design and is partly never written."""
+    return op.outputs[:1] if op.operator.family == "ctc_loss" else op.outputs
+
+
 def compare(recipe: Recipe, results: Sequence[Result]) -> tuple[bool | None, str]:
     recorded = recipe.op.outputs
     if len(results) != len(recorded):
         return None, f"the replay has {len(results)} outputs, and the trace {len(recorded)}"
     if recipe.witness is not None:
         return _compare_witness(recipe, results[recipe.witness["output"]])
-    pairs = [(value, result) for value, result in zip(recorded, results, strict=True) if value.summary]
+    pairs = [
+        (value, result) for value, result in zip(judged_outputs(recipe.op), results, strict=False) if value.summary
+    ]
     if not pairs:
         return None, "the trace holds no summary of its outputs to compare with"
-    if any(value.kinds for value in recorded):
+    if any(value.kinds for value, _ in pairs):
         return _compare_non_finite([(value, result) for value, result in pairs if value.kinds])
     # A byte tensor beside floating-point results is a kernel's workspace, which differs from run to run.
     for value, result in [pair for pair in pairs if pair[0].dtype != "uint8"] or pairs:

@@ -388,3 +388,33 @@ def test_named_activations_say_where_they_were_cut(judge):
     check(found["before"], "none", "detach")
     check(found["after"], "none", "detach")
     assert not found["after"]["trainable"]
+
+
+def test_a_bias_that_the_loss_cancels_is_no_finding(judge):
+    model = Net()
+
+    def forward(x):
+        scores = model.last(model.first(x) * 3)  # here
+        return (scores.softmax(0) * x).square().sum()
+
+    found = judge(training(model, torch.optim.SGD(model.parameters(), lr=0.01), forward=forward), status=0, steps=4)
+    check(found["last.bias"], "not-updated", "negligible")
+
+
+def test_an_optimizer_that_leaves_a_parameter_out(judge):
+    class OnlyMatrices(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                if parameter.dim() == 2:
+                    parameter.sub_(parameter.grad)  # here
+
+    model = Net()
+    check(judge(training(model, OnlyMatrices(model.parameters(), {})))["first.bias"], "not-updated", "not-written")
+
+
+def test_a_cut_inside_a_compiled_region(judge):
+    step = training(torch.compile(Net(lambda hidden: hidden.detach()), backend="aot_eager"))
+    step()
+    found = judge(step).values()
+    assert [(each["status"], each["reason"]) for each in found] == [("none", "compiled")] * 2 + [("ok", None)] * 2

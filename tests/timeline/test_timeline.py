@@ -130,3 +130,9 @@ def test_the_history_of_unrecorded_steps(path):
     ]
     assert [point["gradient_norm"] for point in found["points"]][:2] == [5, 3]
     assert "first to grow: the gradient of `b`, from step 30" in run("timeline", path).stdout
+
+
+def test_nor_is_what_a_normalisation_saves(path):
+    norm, x = nn.LayerNorm(4), torch.randn(2, 4) / 100
+    output = recorder.record(lambda: norm(x), path)
+    assert answer("timeline", path)["points"][0]["activation"] == output.abs().max().item()

@@ -64,7 +64,8 @@ class _Judge:
     def parameter(self, name: str, seen: list[Sighting]) -> Parameter:
         status, reason, shown = self._judge(seen)
         value = self._reasons(shown.step).step.value(shown.value)
-        stands_for_weight = reason is not None and reason.slug == "not-leaf"
+        slug = reason.slug if reason else None
+        meant_to_learn = self._is_weight(seen) and any(sighting.requires_grad for sighting in seen)
         return Parameter(
             name=name,
             status=status,
@@ -75,7 +76,7 @@ class _Judge:
             gradient_norm=shown.norm,
             moved=self._moved(seen) or (False if self._sightings.update_steps and self._is_weight(seen) else None),
             optimizer=next((sighting.optimizer for sighting in seen if sighting.optimizer), None),
-            trainable=stands_for_weight or (self._is_weight(seen) and any(sighting.requires_grad for sighting in seen)),
+            trainable=slug == "not-leaf" or (meant_to_learn and slug != "negligible"),
         )
 
     def _judge(self, seen: list[Sighting]) -> _Judgement:

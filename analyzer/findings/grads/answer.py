@@ -16,6 +16,7 @@ class Reason:
     explanation: str
     location: Frame | None = None
     remedy: str | None = None
+    library_location: Frame | None = None  # where the user's line only called a library other than torch
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Parameter:
     gradient_norm: float | None
     moved: bool | None  # None if no update was recorded
     optimizer: str | None
-    trainable: bool  # False for a frozen parameter and for a named batch or activation
+    trainable: bool  # False for a batch, an activation, and a parameter that is frozen or that the loss cancels
 
 
 @dataclass(frozen=True)

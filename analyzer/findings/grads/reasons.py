@@ -9,12 +9,15 @@ from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.grads.answer import Reason
 from analyzer.findings.grads.cuts import Cuts, Fate, How
 from analyzer.findings.grads.marks import mark_rows
+from analyzer.findings.grads.norms import gradient_norms
 from analyzer.findings.grads.sightings import Sighting
 from analyzer.findings.grads.upstream import Test, Upstream, is_missing, is_non_finite, is_zero
-from analyzer.model import Frame, Node, Op, Value
+from analyzer.model import Frame, Node, Op, Value, library_frame, own_frame
 from analyzer.step import Step
 from analyzer.words import number
 from recorder.tracefile.schema import NO_ROW, Phase, Role, ValueFlag
+
+Stack = tuple[Frame, ...]
 
 _IF_MEANT = "if it is not meant to learn, set `requires_grad=False`"
 _CUTS = {
@@ -59,6 +62,7 @@ _CUTS = {
         f"add the result to the loss; {_IF_MEANT}",
     ),
 }
+_NOISE = 1e-5  # about a hundred float32 roundings
 _MAKE_A_LEAF = "reshape or convert first, and only then call `nn.Parameter` or `requires_grad_()`"
 
 
@@ -79,9 +83,9 @@ class Reasons:
     def first_use(self, sighting: Sighting) -> int | None:
         return self._cuts.first_reader.get(sighting.storage)
 
-    def _first_line(self, sighting: Sighting) -> Frame | None:
+    def _first_stack(self, sighting: Sighting) -> Stack:
         index = self.first_use(sighting)
-        return None if index is None else self.step.op(index).location
+        return () if index is None else self.step.op(index).stack
 
     def _value(self, sighting: Sighting) -> Value:
         return self.step.value(sighting.value)
@@ -98,26 +102,29 @@ class Reasons:
 
     def frozen(self, sighting: Sighting) -> Reason:
         fate = None if sighting.parameter else self._cuts.cut_before(self._value(sighting))
-        return self._cut(fate) if fate else Reason("frozen", "`requires_grad` is False", self._first_line(sighting))
+        return self._cut(fate) if fate else _reason("frozen", "`requires_grad` is False", self._first_stack(sighting))
 
     def no_gradient(self, sighting: Sighting) -> Reason:
         node = self._origin(sighting, is_missing)
+        if node and node.name.startswith("Compiled"):
+            remedy = "record with `eager=True` to see the line"
+            return _reason("compiled", "the way to the loss is cut inside a compiled region", node.stack, remedy)
         if node and not node.name[-1].isdigit():  # torch's own nodes withhold only what was not asked for
             explanation = f"`{node.name}` received a gradient and passed none on"
-            return Reason("backward-none", explanation, node.location, "return a gradient for this input in `backward`")
+            return _reason("backward-none", explanation, node.stack, "return a gradient for this input in `backward`")
         value = self._value(sighting)
         fate = self._cuts.fate(value)
         if fate is None:
             remedy = f"check that the forward pass uses this very tensor and not a copy; {_IF_MEANT}"
-            return Reason("unused", "no op of the forward pass reads it", None, remedy)
+            return _reason("unused", "no op of the forward pass reads it", (), remedy)
         if fate.how != How.CONNECTED:
             return self._cut(fate)
         if not self.is_in_graph(sighting) and (detach := self._cuts.detach_of(value)):
             return self._cut(Fate(How.REWRAPPED, detach.index))
         if not sighting.leaf and not self.is_in_graph(sighting):
-            return Reason("unused", "the loss uses its data, but not through this tensor")
+            return _reason("unused", "the loss uses its data, but not through this tensor")
         explanation = "it feeds the loss, but no backward pass stored a gradient for it, as with `inputs=` or `grad()`"
-        return Reason("not-requested", explanation, self._first_line(sighting))
+        return _reason("not-requested", explanation, self._first_stack(sighting))
 
     def _cut(self, fate: Fate) -> Reason:
         op = self.step.op(fate.op)
@@ -127,23 +134,23 @@ class Reasons:
             frame.origin == "torch" and frame.file.endswith("checkpoint.py") for frame in op.stack
         ):
             remedy = "a reentrant `checkpoint` needs an input that requires grad; pass `use_reentrant=False`"
-        return Reason(slug, explanation.format(op=op.operator.short_name, dtype=dtype), op.location, remedy)
+        return _reason(slug, explanation.format(op=op.operator.short_name, dtype=dtype), op.stack, remedy)
 
     def zero(self, sighting: Sighting) -> Reason:
         node = self._origin(sighting, is_zero)
         if node is None:
-            return Reason("all-zero", "its gradient is all zero", self._first_line(sighting))
+            return _reason("all-zero", "its gradient is all zero", self._first_stack(sighting))
         explanation = f"its gradient is all zero: `{node.name}` received a gradient and passed on only zeros"
         remedy = "look here for a flat function, a saturated or dead activation, a factor of 0, or an underflow"
-        return Reason("all-zero", explanation, node.location, remedy)
+        return _reason("all-zero", explanation, node.stack, remedy)
 
     def non_finite(self, sighting: Sighting) -> Reason:
         remedy = "`nananalyze first-bad` follows it back to where it was born"
         node = self._origin(sighting, is_non_finite)
         explanation = f"its gradient holds inf or nan in step {sighting.step}"
         if node is None:
-            return Reason("non-finite", explanation, None, remedy)
-        return Reason("non-finite", f"{explanation}, first sent by `{node.name}`", node.location, remedy)
+            return _reason("non-finite", explanation, (), remedy)
+        return _reason("non-finite", f"{explanation}, first sent by `{node.name}`", node.stack, remedy)
 
     def stale_copy(self, sighting: Sighting) -> Reason | None:
         """The leaf gets gradients and updates, but the model goes on reading a copy that was made once."""
@@ -155,16 +162,16 @@ class Reasons:
         explanation = (
             "the model reads a copy of it, made once by `.to()`, `reshape` or `clone`, which no update reaches"
         )
-        return Reason("not-leaf", explanation, copy.location or user.location, _MAKE_A_LEAF)
+        return _reason("not-leaf", explanation, copy.stack or user.stack, _MAKE_A_LEAF)
 
     def not_leaf(self, sighting: Sighting) -> Reason | None:
         """A tensor that stands in for a weight, but is only another form of a leaf that nothing updates."""
         leaf = None if sighting.node == NO_ROW else self._upstream.leaf_behind(sighting.node)
         if not sighting.parameter and (leaf is None or not self._is_stray(leaf)):
             return None
-        made_on = None if sighting.node == NO_ROW else self._upstream.node(sighting.node).location
+        made_on = () if sighting.node == NO_ROW else self._upstream.node(sighting.node).stack
         explanation = "it is not a leaf, but the result of a reshape, `.to()` or other op, so it keeps no gradient"
-        return Reason("not-leaf", explanation, made_on or self._first_line(sighting), _MAKE_A_LEAF)
+        return _reason("not-leaf", explanation, made_on or self._first_stack(sighting), _MAKE_A_LEAF)
 
     def _is_stray(self, leaf: Value) -> bool:
         """Neither a parameter nor computed from other tensors, as the inputs that a checkpoint detaches are."""
@@ -177,30 +184,43 @@ class Reasons:
     def no_optimizer(self, sighting: Sighting) -> Reason:
         remedy = f"build the optimizer after the model is complete, or add it with `add_param_group`; {_IF_MEANT}"
         explanation = "it gets a gradient, but no optimizer that stepped holds it"
-        return Reason("no-optimizer", explanation, self._first_line(sighting), remedy)
+        return _reason("no-optimizer", explanation, self._first_stack(sighting), remedy)
 
     def unmoved(self, sighting: Sighting) -> Reason:
         """For a parameter that had a gradient, and whose optimizer stepped."""
         write = self._last_write(sighting)
-        line = write.location if write else self._update_line(sighting)
+        stack = write.stack if write else self._update_stack(sighting)
         if sighting.content_at_update in ("none", "zero"):
             if self._others_kept_gradients(sighting) and (detach := self._cuts.detach_of(self._value(sighting))):
                 return self._cut(Fate(How.REWRAPPED, detach.index))  # the gradient went to a leaf that shares its data
             explanation = "`backward` made a gradient for its data, but by the optimizer's step it had none"
-            return Reason("cleared", explanation, line, "call `zero_grad` before `backward`, or after `step`")
+            return _reason("cleared", explanation, stack, "call `zero_grad` before `backward`, or after `step`")
         rates = self._learning_rates(sighting)
         if rates and not any(rates):
-            return Reason("zero-lr", "the learning rate is 0", line, "check the schedule, or record later steps")
+            return _reason("zero-lr", "the learning rate is 0", stack, "check the schedule, or record later steps")
         if write is None:
-            return Reason("not-written", f"{sighting.optimizer} stepped, but wrote nothing to it", line)
+            return _reason("not-written", f"{sighting.optimizer} stepped, but wrote nothing to it", stack)
         if 0 in rates and not _has_effect(write):
-            return Reason("zero-lr", "the learning rate of its group is 0", line, "check the groups and the schedule")
+            return _reason("zero-lr", "the learning rate of its group is 0", stack, "check the groups and the schedule")
         value = self._value(sighting)
+        if self._is_noise(sighting):
+            explanation = "its gradient is only rounding noise, as for a bias before a softmax or a normalisation"
+            return _reason("negligible", explanation, self._first_stack(sighting), "none is needed; it can be removed")
         explanation = f"the update is lost to rounding in {value.dtype}"
         remedy = "raise the learning rate"
         if value.dtype in ("float16", "bfloat16"):
             remedy = "keep the weights in float32 and use autocast, or raise the learning rate"
-        return Reason("rounding", explanation + _spacing(value), line, remedy)
+        return _reason("rounding", explanation + _spacing(value), stack, remedy)
+
+    def _is_noise(self, sighting: Sighting) -> bool:
+        """Vanishing gradients shrink a whole layer; a gradient that cancels shrinks one tensor of it."""
+        layer = (self._value(sighting).name or "").rpartition(".")[0]
+        siblings = [norm for name, norm in self._norms.items() if name.rpartition(".")[0] == layer]
+        return sighting.norm is not None and sighting.norm < _NOISE * max(siblings, default=0.0)
+
+    @cached_property
+    def _norms(self) -> dict[str, float]:
+        return gradient_norms(self.step)
 
     def _others_kept_gradients(self, sighting: Sighting) -> bool:
         """`zero_grad` would have cleared those of its whole optimizer."""
@@ -223,9 +243,14 @@ class Reasons:
         ops = (step.op(index) for index in reversed(writers[writers < sighting.update_position].tolist()))
         return next((op for op in ops if op.phase == "optimizer" and "view" not in op.operator.traits), None)
 
-    def _update_line(self, sighting: Sighting) -> Frame | None:
+    def _update_stack(self, sighting: Sighting) -> Stack:
         ops = np.flatnonzero(self.step.column("ops", "phase")[: sighting.update_position] == Phase.OPTIMIZER)
-        return self.step.op(int(ops[-1])).location if len(ops) else self._first_line(sighting)
+        return self.step.op(int(ops[-1])).stack if len(ops) else self._first_stack(sighting)
+
+
+def _reason(slug: str, explanation: str, stack: Stack = (), remedy: str | None = None) -> Reason:
+    inner = library_frame(stack)
+    return Reason(slug, explanation, own_frame(stack), remedy, inner if inner and inner.origin == "library" else None)
 
 
 def _has_effect(write: Op) -> bool:

@@ -44,6 +44,7 @@ class _Outputs:
         values = step.column("operands", "value")
         written = step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.WRITTEN) != 0)
         rows = written & counted[step.operand_ops] & (limits[values] > 0) & ~np.isnan(lowest[values])
+        rows &= ~_by_products(step)
         self.ops, self.values = step.operand_ops[rows], values[rows]
         self.limits = limits[self.values]
         self.forward = step.column("ops", "phase")[self.ops] == Phase.FORWARD
@@ -67,6 +68,20 @@ class _Outputs:
         rows = np.flatnonzero(among)
         rows = rows[np.argsort(-scores[rows], kind="stable")]
         return sorted(rows[np.unique(self.owners[rows], return_index=True)[1]].tolist())
+
+
+def _by_products(step: Step) -> NDArray[np.bool_]:
+    """The operand rows that are no activations: the seed of `backward`, and the 1 / std that a normalisation saves."""
+    operators, of_op = np.unique(step.column("ops", "operator"), return_inverse=True)
+    kept = np.array([_outputs_kept(step.trace.texts.operator(each).family) for each in operators.tolist()])[of_op]
+    end = step.operand_starts[:-1] + step.column("ops", "inputs") + kept
+    forward = step.column("ops", "phase") == Phase.FORWARD
+    rows: NDArray[np.bool_] = forward[step.operand_ops] & (np.arange(step.rows("operands")) >= end[step.operand_ops])
+    return rows
+
+
+def _outputs_kept(family: str) -> float:
+    return 0 if family == "ones_like" else 1 if "_norm" in family else np.inf
 
 
 class Ranges:
