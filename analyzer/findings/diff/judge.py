@@ -38,6 +38,7 @@ class Suspect:
 class _Fault(NamedTuple):
     link: int
     suspect: Suspect
+    allowed: float
 
 
 class Judge:
@@ -47,6 +48,7 @@ class Judge:
         self.differing = np.zeros(len(pairing.kind), bool)  # pairs that hold or carry a suspect
         self._taint: tuple[dict[int, Suspect], dict[int, Suspect]] = {}, {}
         self._carriers: dict[int, int] = {}
+        self._reestimated: set[int] = set()
         self._confirmed: Suspect | None = None
         self._queue: list[int] = pairing.doubtful().tolist()
 
@@ -74,7 +76,7 @@ class Judge:
             suspect, link_error = self._judge_input(pair, link)
             error = max(error, link_error)
             if suspect:
-                faults.append(_Fault(link, suspect))
+                faults.append(_Fault(link, suspect, self._allowed(link, link_error)))
         if self.pairing.kind[pair] != PairKind.OP:
             for fault in faults:
                 self._confirm(fault.suspect)
@@ -88,7 +90,9 @@ class Judge:
         self.differing[pair] = True
         if apart.any():
             self._carry(suspect, rows[apart], float(bounds.max()) / GAIN / 2 if error else 0.0)
-        elif faults and self._waters_down(pair, faults, rows):
+        numel = self.pairing.a.values.numel[self.outputs.a[rows]]
+        only_statistics = not suspect.excusable and bool((numel[apart] < numel[:1]).all())  # as a norm saves them
+        if faults and (only_statistics or not apart.any()) and self._waters_down(pair, faults, rows):
             self._confirm(suspect)
 
     def _judge_input(self, pair: int, link: int) -> tuple[Suspect | None, float]:
@@ -101,8 +105,7 @@ class Judge:
         if pairing.given[link]:
             return self._judge_given(pair, link), 0.0
         error = max(self._inherited(side, link) for side in (0, 1))
-        scale = inputs.scale[link]
-        allowed = float(pairing.tolerance.bound(GAIN * error + rounding(inputs.eps[link], scale), scale))
+        allowed = self._allowed(link, error)
         upstream = [self._taint[side][sources[side]] for side in (0, 1) if sources[side] in self._taint[side]]
         hidden = bool(upstream and pairing.wired[link] and not pairing.in_order[link])
         if distance <= allowed and not hidden and (upstream or not pairing.altered[link]):
@@ -113,6 +116,10 @@ class Judge:
         if pairing.wired[link] and self._is_same_part(link):
             return None, distance
         return Suspect(pair, "structure", link, min(allowed, distance) * (distance > allowed), excusable=True), error
+
+    def _allowed(self, link: int, error: float) -> float:
+        scale = self.inputs.scale[link]
+        return float(self.pairing.tolerance.bound(GAIN * error + rounding(self.inputs.eps[link], scale), scale))
 
     def _judge_given(self, pair: int, link: int) -> Suspect:
         """A value from outside is no rewrite's intermediate, unless the other run reads it elsewhere."""
@@ -155,6 +162,8 @@ class Judge:
         stack, entered = [int(block.source[value])], set()
         while stack:
             source = stack[-1]
+            if side and source >= 0 and self._is_out_of_turn(source, link):
+                errors[source] = math.nan
             if source < 0 or not math.isnan(errors[source]):
                 stack.pop()
             elif source in entered:
@@ -163,6 +172,17 @@ class Judge:
                 entered.add(source)
                 stack += block.source[block.reads_of(block.writer[source])].tolist()
         return self._error_of(side, value) * float(block.values.rms(value) / (self.inputs.scale[link] or 1.0))
+
+    def _is_out_of_turn(self, source: int, link: int) -> bool:
+        """Whether the second run made this earlier than the first did, so that its distance is not yet vetted."""
+        pairing = self.pairing
+        twin = pairing.twin[1][source]
+        if twin < 0 or source in self._reestimated:
+            return False
+        if pairing.a.position[pairing.a.writer[twin]] < pairing.a.position[pairing.nodes[0][self.inputs.pair[link]]]:
+            return False
+        self._reestimated.add(source)
+        return True
 
     def _error_of(self, side: int, value: int) -> float:
         block = self.pairing.blocks[side]
@@ -204,10 +224,15 @@ class Judge:
             return None
         elif unordered := [link for link in self.inputs.rows(pair) if not pairing.in_order[link]]:
             return Suspect(pair, "structure", unordered[0], excusable=True)
-        elif math.isinf(worst):
-            return replace(suspect, excusable=True)  # an overflow that a softmax absorbs is only a mask
+        elif math.isinf(worst) and self._may_be_mask(int(rows[distances.argmax()])):
+            return replace(suspect, excusable=True)
         self._confirm(suspect)
         return suspect
+
+    def _may_be_mask(self, row: int) -> bool:
+        """Whether the results differ only in their count of -inf, as when `finfo.min` is added in a narrow dtype."""
+        values = self.pairing.a.value(self.outputs.a[row]), self.pairing.b.value(self.outputs.b[row])
+        return len({(one.summary.nan, one.summary.pos_inf) for one in values if one and one.summary}) == 1
 
     def changed_arguments(self, pair: int, apart: bool, other_bits: bool) -> tuple[Change, ...]:
         def counts(change: Change) -> bool:
@@ -253,14 +278,14 @@ class Judge:
         excusable = all(fault.suspect.excusable for fault in faults)
         if excusable and len(rows) and not self.outputs.distance[rows].any():
             return False
-        if distance < GROSS:
-            return True
+        if distance < GROSS:  # or else it only lay in another order, which a transpose has undone
+            return bool(self.pairing.in_order[links].any() or distance > faults[0].allowed)
         traits = int(a.traits[self.pairing.nodes[0][pair]])
         if math.isinf(distance) or len(faults) > 1 or changes(*self._arguments(pair)):
             return not len(rows)
         if traits & Trait.REDUCES and faults[0].suspect.pair == pair:  # a sum does not care for the order
             unordered = a.values.distance(inputs.a[links], b.values, inputs.b[links], ordered=False)
-            return not (excusable and unordered[0] <= faults[0].suspect.allowed)
+            return not (excusable and unordered[0] <= faults[0].allowed)
         return not (excusable and traits & Trait.INVARIANT)
 
     def _carry(self, suspect: Suspect, rows: Array, error: float) -> None:

@@ -11,7 +11,7 @@ from analyzer.findings.diff.arrays import Array, group_max, join_in_order, sprea
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait
 from analyzer.findings.diff.tolerance import GAIN, GROSS, HALF, Tolerance, growth, own_rounding, rounding, shrinkage
-from recorder.tracefile.schema import OpFlag, Role
+from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
 _SAME_KERNEL_GAIN = 1e3  # torch's own kernel, given inputs that differ by rounding, is doubted only beyond this
 
@@ -66,7 +66,7 @@ class Pairing:
         self.unpaired = a.computes.copy(), b.computes.copy()
         self.unpaired[0][paired] = self.unpaired[1][ops[paired]] = False
         marked = np.flatnonzero(marks >= 0)
-        marked = marked[~(_is_scaled_loss(a)[marked] ^ _is_scaled_loss(b)[marks[marked]])]
+        marked = marked[_is_scaled(a)[marked] == _is_scaled(b)[marks[marked]]]
         ends = self._loose_ends()
         ours = np.concatenate([paired, marked + a.op_count, ends[0]])
         theirs = np.concatenate([ops[paired], marks[marked] + b.op_count, ends[1]])
@@ -223,7 +223,9 @@ class Pairing:
         return np.flatnonzero(doubt)
 
 
-def _is_scaled_loss(block: Block) -> Array:
-    writers = block.writer[block.source[block.mark_value]]
-    scaled = np.append(block.op_flags, np.uint8(0))[writers] & int(OpFlag.SCALES_LOSS) != 0
-    return np.asarray(scaled & (block.mark_role == Role.ROOT))
+def _is_scaled(block: Block) -> Array:
+    """For each mark, whether it holds a loss or gradient that a `GradScaler` has scaled and not yet unscaled."""
+    scaled_steps = block.op_step[block.op_flags & int(OpFlag.SCALES_LOSS) != 0]
+    before_update = block.rows.column("marks", "flags") & int(MarkFlag.BEFORE_UPDATE) != 0
+    in_backward = (block.mark_role == Role.ROOT) | (block.mark_role == Role.GRADIENT) & ~before_update
+    return np.asarray(in_backward & np.isin(block.mark_step, scaled_steps))

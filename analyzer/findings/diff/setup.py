@@ -24,8 +24,7 @@ def setup_changes(a: Trace, b: Trace) -> tuple[Change, ...]:
 
 def allows_tf32(trace: Trace) -> bool:
     facts = _facts(trace.setup)
-    on_gpu = any("device" in name and fact and "cpu" not in str(fact) for name, fact in facts.items())
-    return on_gpu and any(("tf32" in name and fact is True) or fact == "tf32" for name, fact in facts.items())
+    return bool(facts.get("device.gpu") and (facts.get("flags.matmul_tf32") or facts.get("flags.cudnn_tf32")))
 
 
 def source_changes(a: Trace, b: Trace) -> tuple[SourceChange, ...]:
