@@ -1,0 +1,92 @@
+"""The command line. Flags stop at the script or module, as Python's own do."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from recorder.options import RESPONSES, Options
+
+_UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+
+
+@dataclass(frozen=True)
+class Request:
+    output: Path
+    target: str
+    arguments: tuple[str, ...]
+    is_module: bool
+    seed: int | None
+    deterministic: bool
+    options: dict[str, Any]  # the keywords of `Recorder` that were given
+
+
+def size(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([KMGT]?)(?:I?B)?", text.upper())):
+        raise ValueError(f"{text!r} is not a size such as 4096, 500M or 2G")
+    return int(float(match[1]) * (1 << _UNITS[match[2]]))
+
+
+def window(text: str) -> tuple[int, int | None]:
+    if not (match := re.fullmatch("([0-9]*):([0-9]*)", text)):
+        raise ValueError(f"{text!r} is not a range of steps such as 100:110, 100: or :10")
+    return int(match[1] or 0), int(match[2]) if match[2] else None
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
+@click.option("-o", "--output", default="run.h5", metavar="PATH", help="The trace to write.  [default: run.h5]")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module's name, as in `python -m`.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="Seed torch, NumPy and Python.")
+@click.option("--deterministic", is_flag=True, help="Choose repeatable kernels. Implies --seed 0.")
+@click.option("--on-bad", type=click.Choice(RESPONSES), help="What to do about a bad step.  [default: continue]")
+@click.option("--above", type=float, metavar="X", help="A loss or gradient over X is bad too.")
+@click.option("--break-at", metavar="STEP:OP", help="Open the debugger just before this op.")
+@click.option("--keep-last", type=int, metavar="N", help="Keep only the last N steps, and those that went bad.")
+@click.option("--window", type=window, metavar="START:STOP", help="Record from step START, up to but not STOP.")
+@click.option("--every", type=int, metavar="N", help="Record one step in N.")
+@click.option("--max-bytes", type=size, metavar="SIZE", help="Bound the file, such as 500M.")
+@click.option("--first-step", type=int, metavar="N", help="The number of a resumed run's first step.")
+@click.option("--overwrite", is_flag=True, default=None, help="Replace an older trace instead of moving it aside.")
+@click.option("--save-ops", multiple=True, metavar="PATTERN", help="Save these ops' whole tensors. Repeatable.")
+@click.option("--save-modules", multiple=True, metavar="PATTERN", help="Save these modules' whole tensors. Repeatable.")
+@click.option("--tensor-budget", type=size, metavar="SIZE", help="Bound the whole tensors that are saved.")
+@click.option("--keep-source/--no-keep-source", default=None, help="Whether the trace holds your source code.")
+@click.option("--keep-data/--no-keep-data", default=None, help="Whether the trace holds tensors' elements.")
+@click.option("--eager", is_flag=True, default=None, help="Run compiled code op by op, to see inside it.")
+@click.option("--rank-timeout", type=float, metavar="SECONDS", help="How long ranks wait to agree on a bad step.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(
+    output: str, script: str, args: tuple[str, ...], is_module: bool, seed: int | None, deterministic: bool, **rest: Any
+) -> Request:
+    """Runs SCRIPT as Python would, and records it for `nananalyze`.
+
+    \b
+      python -m recorder -o run.h5 --keep-last 3 train.py --lr 0.1
+      torchrun --nproc-per-node 8 -m recorder -o run.h5 train.py
+    """
+    options = {name: given for name, given in rest.items() if given not in (None, ())}
+    try:
+        Options.from_keywords(options)
+    except (TypeError, ValueError) as error:
+        raise click.UsageError(_in_terms_of_flags(str(error))) from None
+    if deterministic and seed is None:
+        seed = 0
+    return Request(Path(output), script, args, is_module, seed, deterministic, options)
+
+
+def parse(arguments: list[str]) -> Request:
+    """Exits after `--help`, and raises `click.UsageError`."""
+    try:
+        with command.make_context("python -m recorder", arguments) as context:
+            request: Request = command.invoke(context)
+    except click.exceptions.Exit as done:
+        raise SystemExit(done.exit_code) from None
+    return request
+
+
+def _in_terms_of_flags(message: str) -> str:
+    message = message.replace("`keep_data=False`", "--no-keep-data").replace("`window[1]`", "the end of --window")
+    return re.sub("`([a-z_]+)`", lambda name: "--" + name[1].replace("_", "-"), message)

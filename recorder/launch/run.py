@@ -1,0 +1,135 @@
+"""Runs a program under a recorder that starts when the program imports torch.
+
+Many scripts set `CUDA_VISIBLE_DEVICES`, `OMP_NUM_THREADS` or `sys.path` first, and torch must load after that.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import threading
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from recorder.capture.late_import import WhenImported
+from recorder.launch.flags import Request, parse
+from recorder.launch.pinning import Pins, restart_with_pinned_hashes
+from recorder.launch.program import hide_own_frames, run_program
+from recorder.launch.termination import Termination
+from recorder.tracefile.errors import TraceError
+
+if TYPE_CHECKING:
+    from recorder.capture.session import Session
+    from recorder.recording import Recorder
+
+
+class Terminated(BaseException):
+    """What the trace names as the end of a run that SIGTERM stopped."""
+
+
+def main(arguments: list[str]) -> None:
+    try:
+        request = parse(arguments)
+    except click.UsageError as error:
+        _refuse(error.format_message())
+    _check_files(request)
+    if request.seed is not None:
+        restart_with_pinned_hashes(request.seed)
+    try:
+        Launch(request).run()
+    except SystemExit:
+        raise
+    except BaseException:
+        hide_own_frames()
+        raise
+
+
+class Launch:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._folder = os.getcwd()
+        self._process = os.getpid()
+        self._pins = Pins(request.seed, request.deterministic)
+        self._exits = ExitStack()
+        self._recorder: Recorder | None = None
+        self._session: Session | None = None
+        self._why_no_trace: str | None = "the program never imported torch"
+
+    def run(self) -> None:
+        termination = Termination(self._save)
+        with self._exits as exits:
+            exits.callback(termination.remove)
+            exits.callback(self._say_what_was_written)
+            termination.install()
+            self._pins.pin_python()
+            for name, action in (("numpy", self._pins.pin_numpy), ("torch", self._start)):
+                hook = WhenImported(name, action)
+                exits.callback(hook.remove)
+                hook.install()
+            run_program(self._request.target, self._request.arguments, is_module=self._request.is_module)
+
+    def _start(self, torch: ModuleType) -> None:
+        if os.getpid() != self._process:
+            return
+        self._pins.pin_torch(torch)
+        if threading.current_thread() is not threading.main_thread():
+            self._why_no_trace = "torch was first imported on another thread; import it at the top of the script"
+            return
+        from recorder import active
+        from recorder.recording import Recorder
+
+        output = self._request.output
+        path = output if os.getcwd() == self._folder else Path(self._folder, output)
+        self._why_no_trace = None
+        try:
+            self._recorder = self._exits.enter_context(Recorder(path, **self._request.options))
+        except (TraceError, OSError, ValueError) as error:
+            _refuse(str(error))
+        self._session = active.session()
+
+    def _save(self, is_fatal: bool, interrupted: FrameType | None) -> None:
+        """A program that handles SIGTERM needs its grace period for a checkpoint, so sealing waits until it ends."""
+        if self._recorder is None or self._session is None:
+            return
+        sink = self._session.sink
+        frames = traceback.walk_stack(interrupted) if interrupted else ()
+        is_writing = any(frame.f_globals.get("__name__") == type(sink).__module__ for frame, _ in frames)
+        if is_fatal or is_writing:  # only `close` can finish a write that was interrupted
+            self._recorder.close(Terminated("the process received SIGTERM"))
+        else:
+            self._session.safely(sink.save_held)
+        if is_fatal:
+            self._say_what_was_written()
+
+    def _say_what_was_written(self) -> None:
+        if os.getpid() != self._process:
+            return
+        if self._why_no_trace is not None:
+            _say(f"nothing was recorded: {self._why_no_trace}")
+        elif self._session is not None and self._session.sink.rank.number == 0:
+            path = str(self._request.output)
+            _say(f"recorded to {path}\nnext: nananalyze first-bad {shlex.quote(path)}")
+
+
+def _check_files(request: Request) -> None:
+    if not request.is_module and not os.access(request.target, os.R_OK):
+        reason = "permission denied" if os.path.exists(request.target) else "no such file"
+        _refuse(f"cannot open the script {request.target!r}: {reason}")
+    if not request.is_module and request.output.exists() and request.output.samefile(request.target):
+        _refuse(f"-o names the script itself, {request.target!r}; it takes the trace to write, such as run.h5")
+
+
+def _refuse(message: str) -> NoReturn:
+    _say(f"error: {message}")
+    raise SystemExit(2)
+
+
+def _say(message: str) -> None:
+    with suppress(OSError, ValueError, RuntimeError):  # a closed log, or a signal that came in the middle of a print
+        print(f"nananalyze: {message}", file=sys.stderr, flush=True)
