@@ -104,6 +104,20 @@ def test_nor_does_a_converted_one(path):
     assert set(statuses(path).values()) == {"ok"}
 
 
+def test_a_teacher_and_an_empty_parameter_are_listed_but_no_finding(path):
+    student, teacher = Net(), Net()
+    student.empty = nn.Parameter(torch.zeros(0))
+
+    def forward(x):
+        output = student(x) + student.empty.sum()
+        with torch.no_grad():
+            target = teacher(x)
+        return (output - target).square()
+
+    recorder.record(training(student, forward=forward), path)
+    assert statuses(path) == {**ALL_OK, "empty": "zero", **{f"teacher.{name}": "none" for name in ALL_OK}}
+
+
 def test_named_batches_and_activations(path):
     model = Net(lambda hidden: recorder.name(hidden, "hidden"))
 

@@ -64,8 +64,6 @@ class _Judge:
     def parameter(self, name: str, seen: list[Sighting]) -> Parameter:
         status, reason, shown = self._judge(seen)
         value = self._reasons(shown.step).step.value(shown.value)
-        slug = reason.slug if reason else None
-        meant_to_learn = self._is_weight(seen) and any(sighting.requires_grad for sighting in seen)
         return Parameter(
             name=name,
             status=status,
@@ -76,8 +74,16 @@ class _Judge:
             gradient_norm=shown.norm,
             moved=self._moved(seen) or (False if self._sightings.update_steps and self._is_weight(seen) else None),
             optimizer=next((sighting.optimizer for sighting in seen if sighting.optimizer), None),
-            trainable=slug == "not-leaf" or (meant_to_learn and slug != "negligible"),
+            trainable=value.layout.numel > 0 and self._should_learn(seen, reason.slug if reason else None),
         )
+
+    def _should_learn(self, seen: Sequence[Sighting], slug: str | None) -> bool:
+        if slug in ("not-leaf", "negligible"):
+            return slug == "not-leaf"
+        left_out = self._sightings.update_steps and not any(sighting.optimizer for sighting in seen)
+        if left_out and slug in ("no-grad", "detach"):
+            return False  # both cut off and in no optimizer, as a teacher or a target network is on purpose
+        return self._is_weight(seen) and any(sighting.requires_grad for sighting in seen)
 
     def _judge(self, seen: list[Sighting]) -> _Judgement:
         wanted = [sighting for sighting in seen if sighting.requires_grad]

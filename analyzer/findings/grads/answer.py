@@ -32,7 +32,7 @@ class Parameter:
     gradient_norm: float | None
     moved: bool | None  # None if no update was recorded
     optimizer: str | None
-    trainable: bool  # False for a batch, an activation, and a parameter that is frozen or that the loss cancels
+    trainable: bool  # whether it is meant to learn, so that any status but "ok" is a finding
 
 
 @dataclass(frozen=True)
