@@ -47,7 +47,6 @@ class JournalWriter:
         self._lock = threading.RLock()
         self._compressor = zstandard.ZstdCompressor(level=_LEVEL)
         self._checked = self._synced = time.monotonic()
-        self._torn = False
 
         opening = preamble()
         payload = self._compress(FrameKind.HEADER, [header_text])
@@ -128,15 +127,14 @@ class JournalWriter:
         frame = pack_frame(kind, flags, self._journal, size, sequence, step, parts, *payload)
         parts = 0 if kind == FrameKind.COMMIT else parts + (kind == FrameKind.ROWS)
         following = (size + len(frame), sequence + 1, step, parts)
-        if self._torn:  # the last write was interrupted
-            self._file.truncate(self._file.seek(self.size))
-        self._torn = True
+        if self._file.tell() != size:  # an earlier write was interrupted
+            self._file.seek(self._position[0])
+            self._file.truncate()
         files.write_all(self._file, frame)
-        if self._position is not position:
-            self._torn = True
-            return False
-        self._position, self._torn = following, False
-        return True
+        if self._position is position:  # no call between this test and the assignment, so no handler runs there
+            self._position = following
+            return True
+        return False
 
     def _look_after_file(self, now: float) -> None:
         self._checked = now
