@@ -8,13 +8,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recorder.debugging import debug_inf_nan
+    from recorder.guarding.harm import BadStep
     from recorder.messages import RecorderWarning
     from recorder.recording import Recorder, expected, name, record, step
     from recorder.tracefile.errors import TraceError
+    from recorder.watching.checkpoint import load_state
+    from recorder.watching.watcher import watch
 
-__all__ = ["Recorder", "RecorderWarning", "TraceError", "debug_inf_nan", "expected", "name", "record", "step"]
+__all__ = [
+    "BadStep",
+    "Recorder",
+    "RecorderWarning",
+    "TraceError",
+    "debug_inf_nan",
+    "expected",
+    "load_state",
+    "name",
+    "record",
+    "step",
+    "watch",
+]
 
-_HOMES = {"RecorderWarning": "messages", "TraceError": "tracefile.errors", "debug_inf_nan": "debugging"}
+_HOMES = {
+    "RecorderWarning": "messages",
+    "TraceError": "tracefile.errors",
+    "debug_inf_nan": "debugging",
+    "BadStep": "guarding.harm",
+    "watch": "watching.watcher",
+    "load_state": "watching.checkpoint",
+}
 
 
 def __getattr__(attribute: str) -> Any:

@@ -1,6 +1,7 @@
 """The options of a recording, checked before anything runs."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -31,6 +32,7 @@ class Options:
     window: tuple[int, int | None] | None = None  # the first step to record, and the first not to
     every: int = 1
     max_bytes: int | None = None
+    rank_timeout: float = 60.0
 
     @classmethod
     def from_keywords(cls: type[AnyOptions], keywords: dict[str, Any]) -> AnyOptions:
@@ -56,16 +58,16 @@ class Options:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), least=least)
         object.__setattr__(self, "window", _window(self.window))
+        if self.max_bytes is not None:  # so that a bad step fits with its evidence
+            object.__setattr__(self, "tensor_budget", min(self.tensor_budget, self.max_bytes // 16))
         self._check_responses()
 
     def _check_responses(self) -> None:
         if not callable(self.on_bad) and self.on_bad not in RESPONSES:
             raise ValueError(f"`on_bad` must be one of {', '.join(RESPONSES)} or a function, not {self.on_bad!r}")
         if self.above is not None:
-            if not isinstance(self.above, int | float) or isinstance(self.above, bool):
-                raise TypeError(f"`above` must be a number, not {self.above!r}")
-            if not self.above > 0:
-                raise ValueError(f"`above` must be more than 0, not {self.above}")
+            _require_positive("above", self.above)
+        _require_positive("rank_timeout", self.rank_timeout)
         if self.break_at is not None:
             if not isinstance(self.break_at, str) or not re.fullmatch("[0-9]+:[0-9]+", self.break_at):
                 raise ValueError(f"`break_at` must be an op id such as '412:37', not {self.break_at!r}")
@@ -94,6 +96,13 @@ def require_count(name: str, given: object, *, least: int) -> None:
         raise TypeError(f"`{name}` must be a whole number, not {given!r}")
     if given < least:
         raise ValueError(f"`{name}` must be at least {least}, not {given}")
+
+
+def _require_positive(name: str, given: object) -> None:
+    if not isinstance(given, int | float) or isinstance(given, bool):
+        raise TypeError(f"`{name}` must be a number, not {given!r}")
+    if not 0 < given < math.inf:
+        raise ValueError(f"`{name}` must be finite and more than 0, not {given}")
 
 
 def _window(given: object) -> tuple[int, int | None] | None:

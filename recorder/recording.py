@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from recorder.capture.rows import Strings
+from recorder import active
 from recorder.capture.session import Session
+from recorder.guarding.breakpoint import Breakpoint
+from recorder.guarding.guard import Guard
 from recorder.options import Options, require_count
-from recorder.sink import Sink
 
 Result = TypeVar("Result")
 Nameable = TypeVar("Nameable", bound=torch.Tensor | torch.nn.Module)
-
-_active: "Recorder | None" = None
 
 
 class Recorder:
@@ -31,30 +30,30 @@ class Recorder:
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         self._options = Options.from_keywords(options)
-        self.path = Path(path)
+        self._given_path = self.path = Path(path)
         self._session: Session | None = None
         self._in_step = False
         self._is_closed = False
-        self._process = os.getpid()
 
     def __enter__(self) -> "Recorder":
-        global _active
-        if (outer := _current()) is not None:
-            raise RuntimeError(f"already recording to {outer.path}: recorders cannot be nested")
-        strings = Strings()
-        sink = Sink(self.path, strings, self._options)
-        self._process = os.getpid()
-        self._is_closed = False
-        self._session = Session(sink, strings, self._options)
-        self._session.attach()
-        _active = self
+        session = active.start(self, self._given_path, self._options)
+        self.path = session.sink.rank.path_of(self._given_path)
+        self._guard = session.listener = Guard(session, self._given_path, self.close)
+        self._breakpoint = Breakpoint(session)
+        self._session, self._is_closed = session, False
+        session.open()
+        session.attach()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        was_open = not self._is_closed
         try:
             self.close(error)
+            if error is None and was_open:
+                self._breakpoint.warn_if_missed()
+                self._guard.answer_late()
         finally:
             self._session = None
 
@@ -63,17 +62,17 @@ class Recorder:
 
         It may be called again, and from a signal handler. The rest of the `with` block runs unrecorded.
         """
-        global _active
         if (session := self._session) is None:
             return
-        session.detach()
+        session.release()
         if self._is_closed:
+            session.sink.save_held()  # the first call may be what a signal has interrupted
             return
-        self._is_closed, _active = True, None
+        self._is_closed = True
         try:
-            session.close(None if isinstance(error, SystemExit) and not error.code else error)
+            active.finish(session, error)
         finally:
-            session.sink.close()
+            self._guard.leave()
 
     @contextmanager
     def step(self, number: int | None = None) -> Iterator[None]:
@@ -89,22 +88,29 @@ class Recorder:
         session.safely(session.steps.enter_explicit_step)
         if number is not None:
             session.safely(session.renumber, number)
+        session.follow_window()
         self._in_step = True
         try:
             yield
         except BaseException as error:
+            self._guard.step_raised()
             session.safely(session.note_raised, error)
             raise
         else:
-            session.safely(session.end_step)
+            try:
+                self._guard.finish_explicit_step()
+            finally:
+                session.safely(session.end_step)
         finally:
             self._in_step = False
+            session.follow_window()
 
     def name(self, target: Nameable, name: str) -> Nameable:
         """Gives a tensor or a module a name to show, and returns it."""
         _check_naming(target, name)
         session = self._require_session()
-        session.safely(session.give_name, target, name)
+        if session.is_recording or isinstance(target, torch.nn.Module | torch.nn.Parameter):
+            session.safely(session.give_name, target, name)
         return target
 
     def result(self, result: Result) -> Result:
@@ -151,18 +157,20 @@ def name(target: Nameable, name: str) -> Nameable:
     if torch.compiler.is_compiling():
         return target
     _check_naming(target, name)
-    recorder = _current()
-    return target if recorder is None else recorder.name(target, name)
+    if (recorder := _current()) is not None:
+        return recorder.name(target, name)
+    if (session := active.session()) is not None and session.is_recording:
+        session.safely(session.give_name, target, name)
+    return target
 
 
 @contextmanager
 def expected() -> Iterator[None]:
     """An inf or nan born in the block is intended, like a mask. Does nothing when no recorder runs."""
-    recorder = None if torch.compiler.is_compiling() else _current()
-    if recorder is None:
+    session = None if torch.compiler.is_compiling() else active.session()
+    if session is None:
         yield
         return
-    session = recorder._require_session()
     session.expected_depth += 1
     try:
         yield
@@ -171,8 +179,8 @@ def expected() -> Iterator[None]:
 
 
 def _current() -> Recorder | None:
-    """A forked worker inherits its parent's recorder, but records nothing."""
-    return _active if _active is not None and _active._process == os.getpid() else None
+    owner = active.owner()
+    return owner if isinstance(owner, Recorder) else None
 
 
 def _check_naming(target: object, name: object) -> None:

@@ -60,7 +60,7 @@ class Modules:
         """Every known parameter and buffer, once."""
         seen: set[int] = set()
         for root, _, prefix in self._given_names() + self._live_roots():
-            for role, name, tensor in _named_tensors(root, prefix):
+            for role, name, tensor in named_tensors(root, prefix):
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
                     yield role, name, tensor
@@ -91,7 +91,7 @@ class Modules:
             self._watchers[key] = weakref.ref(part, partial(self.name_ids.pop, key))
         self._watchers = {key: watcher for key, watcher in self._watchers.items() if key in self.name_ids}
         with Unobserved():
-            for role, name, tensor in _named_tensors(root, prefix):
+            for role, name, tensor in named_tensors(root, prefix):
                 flags = ValueFlag.PARAMETER if role is Role.PARAMETER else 0
                 self._values.give_name(tensor, self._strings.id_of(name), flags)
 
@@ -122,7 +122,7 @@ def _paths(root: Module) -> Iterator[tuple[str, Module]]:
         yield inner.partition(".")[2] if is_wrapper else inner, part
 
 
-def _named_tensors(root: Module, prefix: str) -> Iterator[tuple[Role, str, torch.Tensor]]:
+def named_tensors(root: Module, prefix: str) -> Iterator[tuple[Role, str, torch.Tensor]]:
     seen: set[int] = set()
     for path, part in _paths(root):
         start = f"{prefix}{path}." if path else prefix

@@ -56,6 +56,8 @@ class Observer:
                     call = self._before(operator, args, kwargs)
             except Exception as error:
                 session.report_fault(error)
+            if session.before_op is not None and call is not None:
+                session.before_op(operator.name)
         try:
             if operator.runs_bare and call is not None and all(value.layout.is_plain for value in call.inputs):
                 result = operator.call(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from recorder.capture.private import never_compiled
+from recorder.capture.private import keep_dynamo_from_step_hooks, never_compiled
 from recorder.capture.rows import json_number
 from recorder.capture.sites import PHASE_MARKERS
 from recorder.capture.sources import within_torch
@@ -36,24 +36,25 @@ class Optimizers:
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
         ]
+        keep_dynamo_from_step_hooks(self._handles)
 
     def remove(self) -> None:
+        if _running_steps():  # torch may be looping over its hooks
+            return
         for handle in self._handles:
             handle.remove()
+        self._handles = []
 
     def note_scaler_update(self, scale: Value, found_inf: Value) -> None:
-        """The inputs of `_amp_update_scale_` are the only sign of a skipped step: no optimizer hook fires for one."""
+        """The inputs of `_amp_update_scale_` are the scale, and whether the update was skipped."""
+        self._session.values.settle()
         if scale.measurement and found_inf.measurement:
             rows, skipped = self._session.rows, found_inf.measurement[2] > 0
             rows.add_note("scaler", rows.op_count, {"scale": scale.measurement[2], "skipped": skipped})
-            self._session.steps.after_update()
 
     def _is_outermost_step(self) -> bool:
         """The hooks fire again when a subclass calls `super().step()`, and not at all after an exception."""
-        if torch.compiler.is_compiling() or not self._session.sees_this_thread():
-            return False
-        codes = (frame.f_code for frame in frames_from(sys._getframe()))
-        return sum(c.co_name == "wrapper" and within_torch(c.co_filename) == "optim/optimizer.py" for c in codes) <= 1
+        return not torch.compiler.is_compiling() and self._session.owns_this_thread() and _running_steps() <= 1
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -79,12 +80,21 @@ class Optimizers:
 
     @never_compiled
     def _begin_update(self, optimizer: Optimizer) -> None:
-        self._session.safely(self._mark_before, optimizer)
+        session = self._session
+        if session.is_recording:
+            session.safely(self._mark_before, optimizer)
+        if not session.is_closed:
+            session.listener.before_update(optimizer, session.scalers.gradient_scale(optimizer))
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_outermost_step():
-            self._session.safely(self._mark_after, optimizer)
+            session = self._session
+            if session.is_recording:
+                session.safely(self._mark_after, optimizer)
+            session.steps.after_update()
+            session.listener.after_update(optimizer)
+            session.follow_window_after_update()
 
     def _mark_before(self, optimizer: Optimizer) -> None:
         marks, owner = self._session.marks, self._session.strings.id_of(self._name_of(optimizer))
@@ -110,7 +120,6 @@ class Optimizers:
         groups = [_settings(group) for group in optimizer.param_groups]
         facts = {"optimizer": optimizer_name, "type": type(optimizer).__name__, "groups": groups}
         session.rows.add_note("update", session.rows.op_count, facts)
-        session.steps.after_update()
 
     def _name_of(self, optimizer: Optimizer) -> str:
         if optimizer not in self._names:
@@ -129,6 +138,11 @@ class Optimizers:
                     name = strings.id_of(next(known, "") or variable_name(parameter) or fallback)
                     values.give_name(parameter, name, ValueFlag.PARAMETER)
                 yield name, parameter
+
+
+def _running_steps() -> int:
+    codes = (frame.f_code for frame in frames_from(sys._getframe()))
+    return sum(code.co_name == "wrapper" and within_torch(code.co_filename) == "optim/optimizer.py" for code in codes)
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

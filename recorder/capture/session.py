@@ -3,7 +3,8 @@
 import os
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import RLock, get_ident
 from typing import Any
 
@@ -11,9 +12,14 @@ import torch
 
 from recorder import stats
 from recorder.capture.autograd import Autograd
+from recorder.capture.batched_evidence import BatchedEvidence
+from recorder.capture.batches import BatchedValues, batches_are_needed
 from recorder.capture.collectives import Collectives
+from recorder.capture.cuda_graphs import CudaGraphs
+from recorder.capture.devices import BatchedMarks, BatchedObserver
 from recorder.capture.dispatch import Mode
 from recorder.capture.evidence import Evidence
+from recorder.capture.listener import Listener
 from recorder.capture.marks import Marks
 from recorder.capture.modules import Modules
 from recorder.capture.observer import Observer
@@ -21,6 +27,7 @@ from recorder.capture.optimizers import Optimizers
 from recorder.capture.private import Unobserved, never_compiled
 from recorder.capture.regions import Regions
 from recorder.capture.rows import Rows, Strings
+from recorder.capture.scalers import Scalers
 from recorder.capture.setup import describe_setup
 from recorder.capture.sites import Sites
 from recorder.capture.sources import Sources
@@ -46,18 +53,22 @@ class Session:
         self.is_closed = False
         self.expected_depth = 0
         self.rows = Rows(strings, options.first_step)
-        self.values = Values(self.rows, variable_name, options.keep_data)
+        self.values = (BatchedValues if batches_are_needed() else Values)(self.rows, variable_name, options.keep_data)
         self.modules = Modules(strings, self.values)
         self.sources = Sources(strings, sink.write_note, options.keep_source)
         self.sites = Sites(self.sources, self.modules)
-        self.marks = Marks(self.rows, self.values, self.modules)
-        self.evidence = Evidence(self.rows, self.values, options, self.report_remark)
+        self.marks, self.evidence, self.observer = self._parts_that_read_summaries()
         self.autograd = Autograd(self)
         self.optimizers = Optimizers(self)
+        self.scalers = Scalers(self)
+        self.listener = Listener()
+        self.keeps_step = options.records(options.first_step)
+        self.before_op: Callable[[str], None] | None = None  # gets the op's name; what it raises reaches the program
+        self.before_every_op: Callable[[str], None] | None = None  # what `before_op` goes back to after an interrupt
         self.steps = Steps(self.end_step, lambda: self.autograd.depth > 0)
         self.collectives = Collectives(self)
         self.regions = Regions(self)
-        self.observer = Observer(self)
+        self.cuda_graphs = CudaGraphs(self)
         self.mode = Mode(self.observer.handle)
         self._stance: Any = None
         self._is_flushing = False
@@ -70,29 +81,87 @@ class Session:
         stats.announce_backend()
         self.safely(self._write_setup)
 
-    def attach(self) -> None:
-        """Starts seeing ops, on this thread."""
+    def _parts_that_read_summaries(self) -> tuple[Marks, Evidence, Observer]:
+        rows, values, options = self.rows, self.values, self.options
+        if not isinstance(values, BatchedValues):
+            evidence = Evidence(rows, values, options, self.report_remark)
+            return Marks(rows, values, self.modules, options.above), evidence, Observer(self)
+        values.report_fault = self.report_fault
+        evidence = BatchedEvidence(rows, values, options, self.report_remark)
+        return (
+            BatchedMarks(rows, values, self.modules, options.above),
+            evidence,
+            BatchedObserver(self, values, evidence),
+        )
+
+    def open(self) -> None:
+        """Starts following updates on this thread, which is all that a step that is not recorded needs."""
         self._thread = get_ident()
+        self.optimizers.install()
+        self.scalers.install()
+
+    def release(self) -> None:
+        """Leaves no hook or patch behind. Called from inside an op, a backward pass or an update, it needs another."""
+        self.detach()
+        self.optimizers.remove()
+        self.scalers.remove()
+
+    def attach(self) -> None:
+        """Starts seeing ops."""
         self.values.distrust()
         self.autograd.install()
-        self.optimizers.install()
         self.regions.install()
+        self.cuda_graphs.install()
         if self.options.eager:
             self._stance = torch.compiler.set_stance("force_eager")
         self.mode.__enter__()
         self.is_recording = True
 
     def detach(self) -> None:
-        """Leaves no hook or patch behind. Called from inside an op or a backward pass, it needs a second call."""
         self.is_recording = False
-        self.optimizers.remove()
         self.regions.remove()
+        self.cuda_graphs.remove()
         self.autograd.remove()
         if torch._C._current_graph_task_id() == -1:  # the engine would put the mode back
             self.mode.leave()
         if self._stance is not None:
             stance, self._stance = self._stance, None
             stance.__exit__(None, None, None)
+
+    def follow_window(self) -> None:
+        """Call between steps, outside any op."""
+        if self.keeps_step != self.is_recording and self.owns_this_thread():
+            self.attach() if self.keeps_step else self.detach()
+
+    def follow_window_after_update(self) -> None:
+        """Without explicit steps, the next one begins inside an op, where the mode cannot be switched."""
+        if not self.steps.end_is_due or not self.owns_this_thread():
+            return
+        if self.options.records(self.rows.step + 1):
+            if not self.is_recording:
+                self.attach()
+        elif not self.scalers.update_will_follow:
+            self.safely(self.end_step)
+            self.follow_window()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the user's own code that is no part of the run, such as what they type into the debugger."""
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            yield
+        finally:
+            self.is_recording = was_recording and not self.is_closed
+
+    def interrupt_next_op(self, action: Callable[[], None]) -> None:
+        def interrupt(operator: str) -> None:
+            self.before_op = self.before_every_op
+            action()
+
+        self.before_op = interrupt
+
+    def owns_this_thread(self) -> bool:
+        return not self.is_closed and get_ident() == self._thread
 
     def sees_this_thread(self) -> bool:
         """Another thread's training is not recorded, but autograd's own workers are."""
@@ -152,17 +221,26 @@ class Session:
 
     def flush(self) -> None:
         self.values.settle()
-        self._is_flushing = self._has_flushed = True
-        self.sink.write_rows(self.rows.step, self.rows.take())
-        self._is_flushing = False
+        was_flushing, self._is_flushing = self._is_flushing, True
+        tables = self.rows.take()
+        if self.keeps_step:
+            self._has_flushed = True
+            self.sink.write_rows(self.rows.step, tables)
+        self._is_flushing = was_flushing
 
     def end_step(self, flags: int = 0) -> None:
-        self.safely(self.marks.add_model_tensors)
-        looks_bad = self.marks.step_looks_bad
-        self.evidence.end_step(looks_bad)
+        is_bad = False
+        if self.keeps_step:
+            self.safely(self.marks.add_model_tensors)
+            self.values.settle()
+            is_bad = self.listener.end_step()
+        self._is_flushing = True  # a signal handler's `close` must not end this step a second time
+        self.evidence.end_step(self.keeps_step and (is_bad or self.marks.step_looks_bad))
         self.flush()
-        self.sink.commit(self.rows.step, flags, looks_bad)
+        if self.keeps_step:
+            self.sink.commit(self.rows.step, flags, is_bad)
         self.begin_step(self.rows.step + 1)
+        self._is_flushing = False
 
     def begin_step(self, number: int) -> None:
         self.rows.begin(number)
@@ -171,10 +249,14 @@ class Session:
         self.marks.begin_step()
         self.steps.begin_step()
         self.autograd.end_step()
+        self.scalers.scaled_this_step = False
+        self.keeps_step = self.options.records(number)
+        self.listener.begin_step()
 
     def renumber(self, number: int) -> None:
         if number > self.rows.step and not self._has_flushed:
-            self.rows.step = number
+            self.rows.step, self.keeps_step = number, self.options.records(number)
+            self.listener.begin_step()
 
     def note_raised(self, error: BaseException) -> None:
         """Ends a step that raised. The program may catch the error and go on."""
@@ -183,7 +265,7 @@ class Session:
         self.end_step(StepFlag.RAISED)
 
     def close(self, error: BaseException | None) -> None:
-        """Writes what is left. Call after `detach`."""
+        """Writes what is left. Call after `release`."""
         if error is not None and id(error) != self._noted_error:
             self.safely(self._write_exception, error)
         rows, flags = self.rows, StepFlag(0) if error is None else StepFlag.RAISED
@@ -210,7 +292,7 @@ class Session:
 def _stop_in_child() -> None:
     """A forked DataLoader worker inherits the mode and the hooks, and perhaps a lock that no thread will release."""
     for session in _sessions:
-        session.is_recording = False
+        session.is_recording, session.is_closed = False, True
         session.lock = RLock()
 
 

@@ -36,6 +36,10 @@ class Steps:
     def in_explicit_step(self) -> bool:
         return self._explicit and self.did_work
 
+    @property
+    def is_explicit(self) -> bool:
+        return self._explicit
+
     def end_if_due(self) -> None:
         if self.end_is_due and not self._in_backward():
             self._end_step()

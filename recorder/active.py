@@ -1,0 +1,51 @@
+"""The one recording that a process may run at a time."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from recorder.capture.rows import Strings
+from recorder.capture.session import Session
+from recorder.options import Options
+from recorder.sink import Sink
+
+
+class _Recording(NamedTuple):
+    owner: object
+    session: Session
+    process: int
+
+
+_recording: _Recording | None = None
+
+
+def start(new_owner: object, path: Path, options: Options) -> Session:
+    global _recording
+    if (outer := session()) is not None:
+        raise RuntimeError(f"already recording to {outer.sink.path}: recorders cannot be nested")
+    strings = Strings()
+    _recording = _Recording(new_owner, Session(Sink(path, strings, options), strings, options), os.getpid())
+    return _recording.session
+
+
+def finish(ending: Session, error: BaseException | None) -> None:
+    """Writes what is left and seals the trace."""
+    global _recording
+    _recording = None
+    try:
+        ending.close(None if isinstance(error, SystemExit) and not error.code else error)
+    finally:
+        ending.sink.close()
+
+
+def _own() -> _Recording | None:
+    """A forked worker inherits its parent's recording, but records nothing."""
+    return _recording if _recording is not None and _recording.process == os.getpid() else None
+
+
+def session() -> Session | None:
+    return recording.session if (recording := _own()) else None
+
+
+def owner() -> object:
+    return recording.owner if (recording := _own()) else None

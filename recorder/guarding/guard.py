@@ -1,0 +1,143 @@
+"""`on_bad` for a Recorder: judges each recorded step, before its update and at its end, and responds."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.optim import Optimizer
+
+from recorder.capture.listener import Listener
+from recorder.capture.session import Session
+from recorder.capture.variables import user_variables
+from recorder.guarding.debugger import open_debugger
+from recorder.guarding.harm import Announcer, BadStep, Harm, choose_response
+from recorder.guarding.holding import Copies, Hold
+from recorder.guarding.judge import Judge
+from recorder.guarding.votes import Votes
+from recorder.tracefile.schema import Role
+
+
+class Guard(Listener):
+    def __init__(self, session: Session, path: Path, close: Callable[[], None]) -> None:
+        self._session = session
+        self._options = options = session.options
+        self._path = path
+        self._close = close
+        self._acts = options.on_bad != "continue"
+        self._judge = Judge(session)
+        self._votes = Votes(session.sink.rank, session.sink.run_id, options.rank_timeout)
+        self._announcer = Announcer()
+        self._hold = Hold()
+        self._buffers: Copies | None = None
+        self._unanswered: Harm | None = None  # found when its step had ended inside an op
+        self._response: str | None = None
+        self._has_written = False
+        self._waits_for_ranks = False
+        session.safely(self.begin_step)
+
+    def begin_step(self) -> None:
+        self._judge.begin_step()
+        self._response, self._has_written, self._buffers = None, False, None
+        if self._acts and self._options.on_bad != "raise" and self._session.keeps_step:
+            self._buffers = Copies(self._known_buffers())
+
+    def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
+        if self._is_judging():
+            self._session.safely(self._judge.before_update, gradient_scale)
+            self._answer(last=False, optimizer=optimizer)
+            if self._response == "skip":
+                self._hold.begin(optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._hold.end(zeroed=True)
+        self._has_written = self._has_written or self._response != "skip"
+        if self._is_judging() and not self._session.steps.is_explicit:
+            self._session.safely(self._judge.look)
+            self._answer(last=True)
+
+    def after_skip(self) -> None:
+        if self._is_judging() and not self._session.steps.is_explicit:
+            self._session.safely(self._judge.conclude)
+            self._answer(last=True)
+
+    def finish_explicit_step(self) -> None:
+        if self._is_judging():
+            self._session.safely(self._session.marks.add_model_tensors)
+            self._session.safely(self._judge.conclude)
+            self._answer(last=True)
+
+    def step_raised(self) -> None:
+        self._hold.end()
+        if self._acts and self._is_judging():
+            self._votes.excuse()
+
+    def end_step(self) -> bool:
+        self._judge.conclude()
+        self._judge.forget_recovered()
+        harm = self._judge.harm
+        if harm is not None and self._response is None:
+            if not self._acts or (self._options.on_bad == "skip" and harm.role != "parameter"):
+                self._respond(harm)
+            else:
+                self._unanswered = harm
+                if self._votes.is_alone or self._session.steps.counts_module_calls:
+                    self._session.interrupt_next_op(self.answer_late)
+        if self._response == "skip" and self._buffers is not None:
+            self._buffers.restore()
+        return harm is not None or self._response is not None
+
+    def answer_late(self) -> None:
+        harm, self._unanswered = self._unanswered, None
+        if harm is not None:
+            self._respond(harm)
+            self._response = None  # it was the last step's
+
+    def leave(self) -> None:
+        self._hold.end()
+        if self._waits_for_ranks:
+            self._votes.poll(None, last=True)  # a launcher kills all ranks once one has raised, so all seal first
+        if self._acts:
+            self._votes.leave()
+
+    def _is_judging(self) -> bool:
+        return self._session.is_recording and self._session.keeps_step
+
+    def _answer(self, *, last: bool, optimizer: Optimizer | None = None) -> None:
+        harm, self._unanswered = self._unanswered or self._judge.harm, None
+        if self._acts:
+            harm = self._votes.poll(harm, last=last)
+        if harm is not None and self._response is None:
+            self._respond(harm, optimizer, is_agreed=self._acts)
+
+    def _respond(self, harm: Harm, optimizer: Optimizer | None = None, *, is_agreed: bool = False) -> None:
+        session = self._session
+        is_intact = not self._has_written and harm.role != "parameter" and harm.step == session.rows.step
+        remarks = ("the optimizer has not written this step's update",) if is_intact and optimizer else ()
+        bad_step = BadStep(harm, self._path, self._options.above, remarks)
+        self._response = "continue"  # a function that raises or closes the recorder is not asked again
+        with session.paused():
+            response = choose_response(self._options, bad_step)
+            if is_agreed and callable(self._options.on_bad):
+                response = self._votes.agree_on(response, last=optimizer is None)
+            if response == "pdb":
+                self._announcer.announce(bad_step, response)
+                open_debugger()
+                response = "skip"
+        if response == "skip" and harm.role == "parameter":
+            bad_step = BadStep(harm, self._path, remarks=("it is already written, so the step cannot be skipped",))
+            response = "raise"
+        self._response = response
+        if response != "raise":
+            self._announcer.announce(bad_step, response)
+            return
+        session.scalers.abandon_update(optimizer)
+        self._waits_for_ranks = is_agreed
+        self._close()
+        raise bad_step
+
+    def _known_buffers(self) -> list[torch.Tensor]:
+        known = list(self._session.modules.tensors())
+        if known:
+            return [tensor for role, _, tensor in known if role is Role.BUFFER]
+        modules = (item for _, item in user_variables() if issubclass(type(item), torch.nn.Module))
+        return list({id(buffer): buffer for module in modules for buffer in module.buffers()}.values())

@@ -1,0 +1,1 @@
+"""`watch`: runs steps unrecorded, and rewinds a bad one to run it again under the recorder."""

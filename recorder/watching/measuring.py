@@ -1,0 +1,54 @@
+"""The one pass over gradients and parameters that a watched step pays for. Call inside `Unobserved`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from recorder.capture.layouts import unwrapped
+from recorder.guarding.rules import Counts
+
+_NORMED_AS_THEY_ARE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _elements(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's stored elements, in a dtype that has arithmetic. Empty where there are none to read."""
+    plain: torch.Tensor = unwrapped(tensor)
+    if plain.is_meta or plain.is_nested or not (plain.is_floating_point() or plain.is_complex()):
+        return torch.empty(0)
+    if plain.layout != torch.strided:
+        plain = plain._values() if plain.is_sparse else plain.values()
+    if hasattr(plain, "__tensor_flatten__") or not plain.untyped_storage().nbytes():  # FSDP frees storages
+        return torch.empty(0)
+    return plain if plain.dtype in _NORMED_AS_THEY_ARE or plain.dtype in _HALVES else plain.float()
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """A finite norm proves a finite tensor; a norm may overflow, though. Waits once for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
+    for place, tensor in enumerate(map(_elements, tensors)):
+        if tensor.numel():
+            groups[tensor.device, tensor.dtype][place] = tensor
+    found = [0.0] * len(tensors)
+    for (_, dtype), group in groups.items():
+        each = torch._foreach_norm(list(group.values()), 2, torch.float32 if dtype in _HALVES else None)
+        for place, norm in zip(group, torch.stack(each).tolist(), strict=True):
+            found[place] = norm
+    return found
+
+
+def counts(tensor: torch.Tensor) -> Counts:
+    elements = _elements(tensor)
+    return Counts(int(elements.isnan().sum()), int(elements.isinf().sum()))
+
+
+def peak(tensor: torch.Tensor) -> float:
+    elements = _elements(tensor)
+    return float(elements.abs().max()) if elements.numel() else 0.0
+
+
+def number(tensor: torch.Tensor) -> float:
+    """A one-element tensor's number."""
+    elements = _elements(tensor)
+    return float(elements.real.sum())

@@ -1,0 +1,87 @@
+"""The ways to run one call of a watched step: plainly, under the recorder, or to find out why it did not repeat."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from recorder.capture.session import Session
+from recorder.guarding.debugger import open_debugger
+from recorder.guarding.harm import Harm
+from recorder.guarding.votes import Votes
+from recorder.watching import explanations
+from recorder.watching.batch import Batch
+from recorder.watching.explanations import Unreproduced
+from recorder.watching.sentry import Attempt, Sentry
+from recorder.watching.state import Snapshot
+
+
+def always(attempt: Attempt) -> bool:
+    return True
+
+
+def never(attempt: Attempt) -> bool:
+    return False
+
+
+class StepCall:
+    def __init__(
+        self, session: Session, sentry: Sentry, step_fn: Callable[..., Any], number: int, batch: Batch, before: Snapshot
+    ) -> None:
+        self._session = session
+        self._sentry = sentry
+        self._step_fn = step_fn
+        self.number = number
+        self._batch = batch
+        self._before = before
+
+    def rewind(self) -> None:
+        self._before.restore()
+        self._batch.restore()
+
+    def run(self, holds: Callable[[Attempt], bool], on_harm: Callable[[], None] | None = None) -> Attempt:
+        return self._sentry.run(self._call, Attempt(self._before, holds, on_harm))
+
+    def record(self, holds: Callable[[Attempt], bool]) -> Attempt:
+        return self._sentry.run(self._call_recorded, Attempt(self._before, holds))
+
+    def reproduce(self, first: Attempt, harm: Harm, votes: Votes) -> Unreproduced | None:
+        """Runs the step again under the recorder, with the update held back. None if it went bad there too."""
+        self.rewind()
+        if self.record(always).harm is not None:
+            return explanations.stuck(harm) if harm.kind == "stuck" else None
+        if votes.any(first.wrote):
+            return explanations.after_update(harm)
+        self.rewind()
+        went_bad_again = self.run(always).harm is not None
+        if went_bad_again and self._session.options.eager and explanations.has_compiled_code():
+            return explanations.compiled_only(harm)
+        return explanations.nondeterministic(harm, went_bad_again=went_bad_again)
+
+    def debug(self, *, eagerly: bool) -> bool:
+        """Runs the step again as far as its harm, and opens the debugger there. False if there was no such place."""
+        self.rewind()
+        with torch.compiler.set_stance("force_eager") if eagerly else nullcontext():
+            return self.run(always, open_debugger).on_harm is None
+
+    def _call(self) -> Any:
+        return self._step_fn(*self._batch.args, **self._batch.kwargs)
+
+    def _call_recorded(self) -> Any:
+        session = self._session
+        session.safely(session.begin_step, self.number)
+        session.safely(session.steps.enter_explicit_step)
+        torch.clear_autocast_cache()  # as after a rewind, so that op ids repeat
+        session.attach()
+        try:
+            session.safely(self._batch.record, session)
+            result = self._call()
+            session.safely(session.marks.add_result, result)
+        except BaseException as error:
+            session.detach()
+            session.safely(session.note_raised, error)
+            raise
+        session.detach()
+        session.safely(session.end_step)
+        return result

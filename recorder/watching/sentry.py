@@ -1,0 +1,193 @@
+"""Runs the step once, checking it before each update and at its end, and holds a bad update back."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from recorder.capture.listener import Listener
+from recorder.capture.private import never_compiled
+from recorder.capture.session import Session
+from recorder.guarding import rules
+from recorder.guarding.harm import Harm
+from recorder.guarding.holding import Hold, parameters_of
+from recorder.guarding.votes import Votes
+from recorder.watching import measuring
+from recorder.watching.checks import Checks
+from recorder.watching.state import Snapshot, State, keep_scaler, keep_settings
+
+
+@dataclass
+class Attempt:
+    """One run of the step."""
+
+    before: Snapshot
+    holds: Callable[["Attempt"], bool]  # asked before each update
+    on_harm: Callable[[], None] | None = None  # called as early as can be, while the step's frames are alive
+    result: Any = None
+    harm: Harm | None = None  # the first, as the ranks agreed
+    ruin: Harm | None = None  # to parameters or optimizer state that cannot be put back
+    loss: float | None = None
+    norms: dict[str, float] = field(default_factory=dict)
+    reached_update: bool = False
+    wrote: bool = False
+    held: bool = False
+
+
+class Sentry(Listener):
+    def __init__(self, session: Session, state: State, checks: Checks, votes: Votes) -> None:
+        self._session = session
+        self._state = state
+        self._checks = checks
+        self._votes = votes
+        self._hold = Hold()
+        self._attempt: Attempt | None = None
+        self._found: Harm | None = None  # on this rank
+        self._losses: list[tuple[torch.Tensor, bool]] = []  # not yet read, each with whether it may be scaled
+        self._ran_backward = False
+        self._depth = 0
+
+    def run(self, step: Callable[[], Any], attempt: Attempt) -> Attempt:
+        self._attempt, self._found, self._losses, self._ran_backward = attempt, None, [], False
+        self._session.scalers.scaled_this_step = False
+        writes = self._state.write_counts()
+        try:
+            with self._seeing_roots():
+                attempt.result = step()
+        except BaseException:
+            self._votes.excuse()
+            raise
+        finally:
+            self._attempt = None
+            self._hold.end()
+        now = self._state.write_counts()
+        attempt.wrote = attempt.wrote or any(now.get(key, count) != count for key, count in writes.items())
+        self._session.safely(self._check_end, attempt)
+        attempt.ruin = self._votes.poll(attempt.ruin or self._found, last=True)
+        attempt.harm = attempt.harm or self._own_if_alone() or attempt.ruin
+        if attempt.ruin is not None and not attempt.ruin.is_lasting:
+            attempt.ruin = None
+        return attempt
+
+    def end_step(self) -> bool:
+        return True
+
+    def loss_scaled(self, scaler: Any, loss: Any) -> None:
+        if (attempt := self._attempt) is not None:
+            if self._state.adopt(scaler):
+                attempt.before.restores.append(keep_scaler(scaler))
+            self._see_losses(attempt, loss if isinstance(loss, list | tuple) else [loss], is_scaled=False)
+
+    def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
+        if (attempt := self._attempt) is None:
+            return
+        if self._state.adopt(optimizer):
+            attempt.before.restores.append(keep_settings(optimizer))
+        self._session.safely(self._check_update, attempt, optimizer, gradient_scale)
+        self._report_early(attempt)
+        agreed = self._votes.poll(self._found, last=False)
+        attempt.harm = attempt.harm or agreed
+        if gradient_scale is not None:
+            attempt.reached_update = True
+            if attempt.held or attempt.holds(attempt):
+                attempt.held = True
+                self._hold.begin(optimizer)
+            else:
+                attempt.wrote = True
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._hold.end()
+
+    def _own_if_alone(self) -> Harm | None:
+        return self._found if self._session.sink.rank.world_size == 1 else None
+
+    @contextmanager
+    def _seeing_roots(self) -> Iterator[None]:
+        run_engine = torch.autograd._engine_run_backward
+
+        @never_compiled
+        def run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+            if self._depth or self._attempt is None or not self._session.owns_this_thread():
+                return run_engine(t_outputs, *args, **kwargs)
+            self._ran_backward = True
+            if kwargs.get("accumulate_grad") and not self._session.scalers.scaled_this_step:
+                self._see_losses(self._attempt, t_outputs, is_scaled=self._is_scaled())
+            self._depth += 1
+            try:
+                return run_engine(t_outputs, *args, **kwargs)
+            finally:
+                self._depth -= 1
+
+        torch.autograd._engine_run_backward = run_backward
+        try:
+            yield
+        finally:
+            if torch.autograd._engine_run_backward is run_backward:
+                torch.autograd._engine_run_backward = run_engine
+
+    def _is_scaled(self) -> bool:
+        return any(scaler.is_enabled() for scaler in self._state.scalers)
+
+    def _see_losses(self, attempt: Attempt, losses: Sequence[Any], *, is_scaled: bool) -> None:
+        """They are read later, so that the device is not waited for between forward and backward."""
+        self._losses += [(loss, is_scaled) for loss in losses if isinstance(loss, torch.Tensor) and loss.numel() == 1]
+        if attempt.on_harm is not None:
+            self._session.safely(self._check_losses, attempt)
+            self._report_early(attempt)
+
+    def _report_early(self, attempt: Attempt) -> None:
+        if self._found is not None and attempt.on_harm is not None:
+            on_harm, attempt.on_harm = attempt.on_harm, None
+            on_harm()
+
+    def _note(self, harm: Harm | None) -> None:
+        self._found = self._found or harm
+
+    def _check_losses(self, attempt: Attempt) -> None:
+        losses, self._losses = self._losses, []
+        for tensor, is_scaled in losses:
+            loss = measuring.number(tensor)
+            self._note(self._checks.loss(loss, is_scaled=is_scaled))
+            if not is_scaled:
+                attempt.loss = loss + (attempt.loss or 0.0)
+
+    def _check_update(self, attempt: Attempt, optimizer: Optimizer, gradient_scale: float | None) -> None:
+        self._check_losses(attempt)
+        if gradient_scale is not None:
+            norms, harm = self._checks.gradients(parameters_of(optimizer), gradient_scale)
+            attempt.norms |= norms
+            self._note(harm)
+        self._note(self._checks.buffers())
+
+    def _check_end(self, attempt: Attempt) -> None:
+        state, checks = self._state, self._checks
+        state.refresh()
+        self._check_losses(attempt)
+        returned_loss, harm = checks.result(attempt.result, ran_backward=self._ran_backward)
+        attempt.loss = attempt.loss if returned_loss is None else returned_loss
+        self._note(harm)
+        if self._ran_backward and not attempt.reached_update:
+            self._check_gradients_left(attempt)
+        self._note(checks.buffers())
+        harm = checks.parameters(were_updated=attempt.wrote)
+        if harm is None and attempt.wrote:
+            harm = checks.optimizer_state(max(attempt.norms.values(), default=0.0))
+        if harm is not None and (harm.role == "state" or state.is_optimized(dict(state.parameters)[harm.name])):
+            attempt.ruin = replace(harm, is_lasting=True)
+        else:
+            self._note(harm)
+        attempt.norms = {name: attempt.norms.get(name, math.nan) for name, _ in state.parameters}
+
+    def _check_gradients_left(self, attempt: Attempt) -> None:
+        """No optimizer took them: there is none, or they go on accumulating, or a scaler skipped the update."""
+        parameters = [tensor for _, tensor in self._state.parameters]
+        if not self._is_scaled():
+            attempt.norms, harm = self._checks.gradients(parameters, 1.0)
+            self._note(harm)
+        elif rules.is_stuck(self._state.scalers):
+            _, harm = self._checks.gradients(parameters, math.inf)
+            self._note(Harm(self._checks.step, "gradient", harm.name if harm else "", "stuck"))

@@ -1,0 +1,221 @@
+"""The context manager that `watch` returns: counts the calls, and decides what becomes of a bad one."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+from recorder import active
+from recorder.capture.session import Session
+from recorder.guarding.breakpoint import Breakpoint
+from recorder.guarding.debugger import open_debugger
+from recorder.guarding.harm import Announcer, BadStep, Harm, choose_response
+from recorder.guarding.votes import Votes
+from recorder.messages import warn
+from recorder.sink import MAX_BAD_STEPS
+from recorder.tracefile import files
+from recorder.watching import explanations
+from recorder.watching.batch import Batch, positional_names
+from recorder.watching.checkpoint import save_state
+from recorder.watching.checks import Checks
+from recorder.watching.explanations import Unreproduced
+from recorder.watching.history import History
+from recorder.watching.options import WatchOptions
+from recorder.watching.reruns import StepCall, never
+from recorder.watching.sentry import Attempt, Sentry
+from recorder.watching.state import Snapshot, State
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_SKIPS_THAT_REWIND_GENERATORS = 2  # after that many in a row, the random numbers may be what is bad
+
+
+def watch(
+    step_fn: Callable[Arguments, Result], path: str | os.PathLike[str], state: Sequence[Any], **options: Any
+) -> "Watcher[Arguments, Result]":
+    """Runs `step_fn` at full speed, and records only a call that goes bad. docs/long-runs.md lists the options.
+
+    >>> with watch(train_step, "run.h5", state=[model, optimizer, scaler, scheduler]) as step:
+    ...     for batch in loader:
+    ...         step(batch)
+    """
+    if not callable(step_fn):
+        raise TypeError(f"`step_fn` must be a function that runs one step, not {type(step_fn).__name__}")
+    return Watcher(step_fn, Path(path), State(state), WatchOptions.from_keywords(options))
+
+
+class Watcher(Generic[Arguments, Result]):
+    def __init__(self, step_fn: Callable[Arguments, Result], path: Path, state: State, options: WatchOptions) -> None:
+        self._step_fn = step_fn
+        self._argument_names = positional_names(step_fn)
+        self._given_path = self.path = path
+        self._state = state
+        self._options = options
+        self._is_entered = False
+
+    def __enter__(self) -> "Watcher[Arguments, Result]":
+        options = self._options
+        self._session: Session = active.start(self, self._given_path, options)
+        session, sink = self._session, self._session.sink
+        self.path = sink.rank.path_of(self._given_path)
+        self._checks = Checks(self._state, options.above)
+        self._votes = Votes(sink.rank, sink.run_id, options.rank_timeout)
+        self._sentry = session.listener = Sentry(session, self._state, self._checks, self._votes)
+        self._breakpoint = Breakpoint(session)
+        self._history = History()
+        self._announcer = Announcer()
+        self._next_step = options.first_step
+        self._bad_in_a_row = self._examined = 0
+        self._gradients_matter = True  # until an update has used them
+        self._has_saved_state = self._in_step = False
+        session.steps.enter_explicit_step()
+        session.steps.begin_step()
+        session.safely(self._checks.accept_present_values)
+        session.open()
+        self._is_entered = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._is_entered = False
+        if error is None and not self._session.is_closed:
+            self._breakpoint.warn_if_missed()
+        self.close(error)
+        self._votes.leave()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Seals the trace. It may be called again, and from a signal handler; later calls of the step run unwatched."""
+        session = self._session
+        session.release()
+        if active.owner() is self:
+            session.safely(self._history.move_to, session.sink)
+            active.finish(session, error)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not self._is_entered:
+            raise RuntimeError("not watching: call the step inside the `with` block of `watch`")
+        if self._session.is_closed:
+            self._votes.leave()
+            return self._step_fn(*args, **kwargs)
+        if self._in_step or not self._session.owns_this_thread():
+            raise RuntimeError("a watched step cannot be called from inside itself, or from another thread")
+        batch = Batch(self._argument_names, args, kwargs, self._options.tensor_budget)
+        number = self._checks.step = self._session.rows.step = self._next_step
+        self._next_step += 1
+        self._in_step = True
+        try:
+            return cast(Result, self._run(number, batch))
+        finally:
+            self._in_step = False
+
+    def _run(self, number: int, batch: Batch) -> Any:
+        before = self._state.snapshot(gradients_matter=self._gradients_matter)
+        call = StepCall(self._session, self._sentry, self._step_fn, number, batch, before)
+        first = call.record(self._holds) if self._options.asks_for(number) else call.run(self._holds)
+        self._history.add(number, first.loss, first.norms)
+        self._gradients_matter = not first.reached_update and not self._session.scalers.skipped_last_update
+        if first.harm is None or self._session.is_closed:
+            self._bad_in_a_row = 0
+            return first.result
+        result = self._handle(call, first, first.harm)
+        self._bad_in_a_row += 1
+        self._session.safely(self._state.refresh)
+        self._session.safely(self._checks.accept_present_values)
+        return result
+
+    def _will_examine(self) -> bool:
+        return self._examined < MAX_BAD_STEPS and not (self._bad_in_a_row and self._options.on_bad == "continue")
+
+    def _holds(self, attempt: Attempt) -> bool:
+        """To continue after holding, the step must be run once more."""
+        if attempt.harm is None:
+            return False
+        can_run_again = self._votes.in_step_with_all and not attempt.wrote and self._will_examine()
+        return self._options.on_bad != "continue" or can_run_again
+
+    def _handle(self, call: StepCall, first: Attempt, harm: Harm) -> Any:
+        if self._options.on_bad == "continue" and not self._will_examine():
+            self._announcer.announce(BadStep(harm, self._given_path, self._options.above), "continue")
+            return first.result
+        after = self._state.snapshot(gradients_matter=self._gradients_matter)
+        remarks = self._examine(call, first, harm) if self._will_examine() else []
+        if first.ruin is None and not first.wrote:
+            call.rewind()
+            remarks += ["the weights are as they were before it", *self._save_state()]
+        bad_step = BadStep(harm, self._given_path, self._options.above, tuple(remarks))
+        response = choose_response(self._options, bad_step)
+        if callable(self._options.on_bad):
+            response = self._votes.agree_on(response, last=True)
+        if response == "pdb":
+            self._announcer.announce(bad_step, response)
+            if first.ruin is not None or not call.debug(eagerly=self._options.eager):
+                open_debugger()
+            response = "skip"
+        if response == "raise" or (response == "skip" and first.ruin and first.ruin.role == "parameter"):
+            call.rewind()
+            self.close()
+            self._votes.poll(None, last=True)  # a launcher kills all ranks once one has raised, so all seal first
+            raise bad_step
+        self._announcer.announce(bad_step, response)
+        return self._skip(call, first, after) if response == "skip" else self._continue(call, first, after)
+
+    def _skip(self, call: StepCall, first: Attempt, after: Snapshot) -> Any:
+        call.rewind()
+        if self._bad_in_a_row >= _SKIPS_THAT_REWIND_GENERATORS:
+            after.restore_generators()
+        return first.result
+
+    def _continue(self, call: StepCall, first: Attempt, after: Snapshot) -> Any:
+        """Leaves the run as it would be unwatched."""
+        if self._votes.any(first.held) and not self._votes.any(first.wrote) and self._votes.in_step_with_all:
+            call.rewind()
+            return call.run(never).result
+        after.restore()
+        return first.result
+
+    def _examine(self, call: StepCall, first: Attempt, harm: Harm) -> list[str]:
+        """Puts the bad step in the trace, or the reason why it is not there, and returns what to tell the user."""
+        session = self._session
+        self._examined += 1
+        session.safely(self._history.move_to, session.sink)
+        for name, step in self._checks.inf_since.items():
+            session.report_remark(f"`{name}` first held inf in step {step}, which may be intended")
+        if self._options.asks_for(call.number):
+            return []
+        if first.ruin is not None and (first.wrote or harm.is_lasting):
+            explain = explanations.by_update if first.wrote else explanations.earlier
+            return self._note_unreproduced(first.ruin, explain(first.ruin))
+        if not self._votes.in_step_with_all:
+            return self._note_gap(harm, "not every rank could run it again")
+        try:
+            unreproduced = call.reproduce(first, harm, self._votes)
+        except Exception as error:
+            if not self._votes.is_alone:  # the others may be waiting for this rank in a collective
+                raise
+            return self._note_gap(harm, f"run again, it raised {type(error).__name__}: {files.reason(error)[:200]}")
+        if first.ruin is not None:
+            return self._note_unreproduced(first.ruin, explanations.earlier(first.ruin))
+        return self._note_unreproduced(harm, unreproduced) if unreproduced else []
+
+    def _note_unreproduced(self, harm: Harm, unreproduced: Unreproduced) -> list[str]:
+        facts = {"step": harm.step, "role": harm.role, "name": harm.name, "rank": harm.rank, **unreproduced._asdict()}
+        self._session.safely(self._session.sink.write_note, "unreproduced", facts)
+        return [unreproduced.message]
+
+    def _note_gap(self, harm: Harm, reason: str) -> list[str]:
+        self._session.report_gap(explanations.not_run_again(harm, reason))
+        return [f"it was not recorded: {reason}"]
+
+    def _save_state(self) -> list[str]:
+        if not self._options.save_state or self._has_saved_state:
+            return []
+        self._has_saved_state = True
+        try:
+            path = save_state(self._state.items, self._session.sink.path, overwrite=self._options.overwrite)
+        except Exception as error:
+            warn(f"the state could not be saved: {files.reason(error)}")
+            return []
+        return [f"they are saved in {files.shown(path)}"]
