@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from recorder import stats
+from recorder.capture.private import Unobserved
 from recorder.capture.rows import Strings, to_json
 
 
@@ -64,7 +65,10 @@ def unwrapped(tensor: Any) -> Any:
         if len(inner) != 1:
             break
         tensor = inner[0]
-    return tensor
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or has_own_dispatch(tensor):
+        return tensor
+    with Unobserved():  # a subclass's `__torch_function__` must not see the recorder's questions
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:

@@ -415,16 +415,16 @@ def scaler_skips_one_bad_gradient(model, x):
 
 @program(steps=6)
 def scaled_loss_itself_overflows(model, x):
-    return scaled(lambda: model(x).square().sum() * 100, model, init_scale=2.0**126, backoff_factor=2.0**-40)
+    return scaled(lambda: model(x).sum() + 1e4, model, init_scale=2.0**126, backoff_factor=2.0**-40)
 
 
 @program("infinite-slope", "backward")
 def fault_under_non_reentrant_checkpoint(model, x):
     def block(h):
-        h = h.relu()
+        h = h.square()
         return h.sqrt()  # culprit
 
-    return train(lambda: checkpoint(block, model(x).abs() * (x > 0), use_reentrant=False).sum() + model(x * 0).sum())
+    return train(lambda: checkpoint(block, model(x) * (x > 0), use_reentrant=False).sum())
 
 
 @program("division-by-zero", "backward")

@@ -80,7 +80,9 @@ class Harms:
         if role is Role.GRADIENT and self._was_mended(step, row):
             return None
         is_scaled = (step.column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any()
-        if not is_scaled or not (role is Role.GRADIENT or self._only_scaling_broke(step, value)):
+        if is_scaled and role is not Role.GRADIENT and self._only_scaling_broke(step, value):
+            return None  # backward starts from the scale, and never reads the scaled loss
+        if not is_scaled or role is not Role.GRADIENT:
             return Suspect(harm, role, mark.position)
         if kinds == LARGE:
             return Suspect(harm, role, mark.position) if mark.flags & MarkFlag.BEFORE_UPDATE else None

@@ -42,7 +42,8 @@ def serves_as_mask(step: Step, value: Value, above: float | None) -> bool:
             family, moves = op.operator.family, "moves" in op.operator.traits
             if family in _EXPONENTIATES or is_attention(op) or (was_added and family in _SELECTS):
                 return True
-            if op.index not in seen and (moves or family in _PASSES_ON):
+            is_factor = family in ("addmm", "baddbmm") and op.inputs[0].storage != current.storage
+            if op.index not in seen and (moves or family in _PASSES_ON) and not is_factor:
                 seen.add(op.index)
                 adds = was_added or (len(read_places(op)) > 1 and family in _ADDS | {"where", "masked_fill"})
                 pending += [

@@ -180,7 +180,7 @@ def _lineage_lines(flow: Flow, carrier: Carrier, scene: Scene, cause: Cause) -> 
     op, writers = scene.op, flow.writers[scene.op.rank]
     lines: list[str | None] = []
     if cause.zero in scene.values:
-        what = "the divisor" if "div" in scene.family and not op.node else "the operand"
+        what = "the divisor" if "div" in scene.family and (op.node or "Div").startswith("Div") else "the operand"
         forward = forward_op_of(flow.step_of(op), op) if cause.slug == "infinite-slope" else None
         zeros = [value for value in forward.inputs[:1] if value.summary and value.summary.zero] if forward else []
         if zeros or not forward:

@@ -1,0 +1,39 @@
+"""`first-bad` on google/flan-t5-small, which overflows under float16 autocast and clamps its infs after `.half()`.
+
+Downloads the model. python tests/benchmarks/real_weights_first_bad.py
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import recorder
+from analyzer.findings.first_bad import first_bad
+from analyzer.render.first_bad import to_lines
+from analyzer.run import Run
+
+NAME = "google/flan-t5-small"
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSeq2SeqLM.from_pretrained(NAME)
+prompts = ["translate English to German: The house is wonderful.", "summarize: a cat"]
+batch = tokenizer(prompts, text_target=["Das Haus ist wunderbar.", "cat"], padding=True, return_tensors="pt")
+
+
+def finding_for(*, autocast):
+    def step():
+        with torch.autocast("cpu", dtype=torch.float16, enabled=autocast):
+            return model(**batch).loss
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "run.h5"
+        print("loss:", recorder.record(step, path).item())
+        with Run([path]) as run:
+            finding = first_bad(run)
+    print(*(line.plain for line in to_lines(finding, "run.h5")), sep="\n")
+    return finding
+
+
+assert finding_for(autocast=True).culprit.op.module == "encoder.block.6.layer.1.DenseReluDense.wo"
+model.half()
+assert finding_for(autocast=False).verdict == "clean"
