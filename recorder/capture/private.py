@@ -1,6 +1,7 @@
 """Private torch calls that several parts of the capture share."""
 
 from collections.abc import Callable
+from itertools import count
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -37,3 +38,19 @@ def never_compiled(function: Function) -> Function:
         return function
     disabled: Function = torch._disable_dynamo(function)
     return disabled
+
+
+def keep_dynamo_from_step_hooks(handles: list[Any]) -> None:
+    """Dynamo guards on the optimizers' global hooks, so each new hook would compile `step`'s wrapper again.
+
+    The wrapper only runs hooks, so it is left to Python for good; the update inside it stays compiled. Where a
+    caller's graph swallows the wrapper whole, the same keys in every recording keep that to one more compilation.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        only_this_frame = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(torch.optim.Optimizer.profile_hook_step(print).__code__, only_this_frame)
+    for handle in handles:
+        hooks = handle.hooks_dict_ref()
+        key = next(key for key in count(-1, -1) if key not in hooks)
+        hooks[key], handle.id = hooks.pop(handle.id), key
