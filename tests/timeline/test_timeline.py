@@ -136,3 +136,26 @@ def test_nor_is_what_a_normalisation_saves(path):
     norm, x = nn.LayerNorm(4), torch.randn(2, 4) / 100
     output = recorder.record(lambda: norm(x), path)
     assert answer("timeline", path)["points"][0]["activation"] == output.abs().max().item()
+
+
+def test_a_watched_run_shows_the_steps_before_the_bad_one(path):
+    model, seen = stack(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def train(batch):
+        optimizer.zero_grad()
+        loss = model(batch).square().mean()
+        loss.backward()
+        seen.append((loss.item(), torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()))
+        optimizer.step()
+        return loss
+
+    with recorder.watch(train, path, state=[model, optimizer], on_bad="skip") as step:
+        for number in range(6):
+            step(torch.randn(8, 4) * (math.nan if number == 5 else 1))
+    points = answer("timeline", path)["points"]
+    assert [(point["step"], point["recorded"]) for point in points] == [(number, number == 5) for number in range(6)]
+    np.testing.assert_allclose([(point["loss"], point["gradient_norm"]) for point in points[:5]], seen[:5], rtol=1e-4)
+    assert points[5]["loss"] == "nan"
+    parameters = answer("grads", path, status=1)["parameters"]
+    assert [parameter["status"] for parameter in parameters if parameter["trainable"]] == ["non-finite"] * 6
