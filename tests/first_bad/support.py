@@ -1,7 +1,6 @@
-from analyzer.findings.first_bad import first_bad
-from analyzer.run import Run
+import analyzer
 
 
 def analyse(path, above=None):
-    with Run([path]) as run:
-        return first_bad(run, above)
+    with analyzer.open(path) as run:
+        return run.first_bad(above=above)
