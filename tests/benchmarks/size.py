@@ -27,7 +27,7 @@ def measure(workload, steps, path):
 
 
 def main():
-    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 50
+    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 30
     with tempfile.TemporaryDirectory() as folder:
         for workload in (workloads.mlp, workloads.gpt, workloads.resnet):
             measure(workload, steps, Path(folder, f"{workload.__name__}.h5"))
