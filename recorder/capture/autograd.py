@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 node_counter = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 _pack_node, _pack_edge, _pack_gradient = packer("nodes"), packer("edges"), packer("gradients")
+_THREAD = "nananalyze_thread"
 _UNKNOWN_MAKER = ForwardOp(0, NO_ROW, NO_TEXT, NO_TEXT)
 
 
@@ -63,9 +64,12 @@ class Autograd:
         if not session.sees_this_thread():
             return self._run_engine(t_outputs, *args, **kwargs)
         session.safely(self._enter, t_outputs)
+        counters = {thread: table.last_counter for thread, table in self.forward_ops.items()}
         self.depth += 1
         try:
             result = self._run_engine(t_outputs, *args, **kwargs)
+            if len(self.forward_ops) > 1:
+                session.safely(self._tag_new_nodes, result, counters)
         finally:
             self.depth -= 1
             leaves = [] if self.depth else self._release_graph()
@@ -110,7 +114,7 @@ class Autograd:
             leaf = session.values.read(node.variable, False).index
         else:
             sequence, leaf = node._sequence_nr(), NO_ROW
-            name, maker = name.removeprefix("torch::autograd::"), self._maker_of(sequence, name)
+            name, maker = name.removeprefix("torch::autograd::"), self._maker_of(node, sequence, name)
         steps_back = 0 if maker is _UNKNOWN_MAKER else rows.step - maker.step
         state = NodeState(rows.node_count, maker)
         name_id = session.strings.id_of(name)
@@ -119,9 +123,22 @@ class Autograd:
         self.nodes[node] = state
         self._handles.append(node.register_hook(partial(self._after_node, state)))
 
-    def _maker_of(self, sequence: int, name: str) -> ForwardOp:
-        # Each thread numbers its nodes from 0, so the thread that started this pass is asked first.
-        own = self.forward_ops.get(get_ident())
+    def _tag_new_nodes(self, gradients: Sequence[Any] | None, counters: dict[int, int]) -> None:
+        """With `create_graph`, a device's thread has made nodes whose numbers this thread has used too."""
+        tables = self.forward_ops.items()
+        made = {thread: range(counters.get(thread, 0), table.last_counter) for thread, table in tables}
+        gradients = [*(gradients or ()), *(leaf.grad for leaf in self._leaves)]
+        unvisited = [gradient.grad_fn for gradient in gradients if gradient is not None]
+        while unvisited:
+            node = unvisited.pop()
+            if node is not None and node not in self.nodes and _THREAD not in node.metadata:
+                node.metadata[_THREAD] = next((each for each in made if node._sequence_nr() in made[each]), None)
+                unvisited += (target for target, _ in node.next_functions)
+
+    def _maker_of(self, node: Any, sequence: int, name: str) -> ForwardOp:
+        # Each thread numbers its nodes from 0. Most are made by the thread that starts the pass.
+        thread = node.metadata.get(_THREAD) if len(self.forward_ops) > 1 else None
+        own = self.forward_ops.get(thread or get_ident())
         for table in (own, *self.forward_ops.values()):
             if table is not None and (maker := table.maker_of(sequence, name)):
                 return maker

@@ -120,6 +120,7 @@ class Session:
     def detach(self) -> None:
         self.is_recording = False
         self.regions.remove()
+        self.collectives.remove()
         self.cuda_graphs.remove()
         self.autograd.remove()
         if torch._C._current_graph_task_id() == -1:  # the engine would put the mode back

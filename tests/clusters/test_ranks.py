@@ -21,6 +21,7 @@ FAULTY = [f"{name}_fault" for name in HEALTHY[:4]] + ["ddp_views_fault_batched",
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     environment = {**os.environ, "PYTHONPATH": str(SCRIPT.parents[2]), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environment["MALLOC_PERTURB_"] = "256"  # glibc fills new memory with nan, so reading a result too early shows
     done = subprocess.run([sys.executable, SCRIPT, folder], env=environment, capture_output=True, text=True, timeout=600)
     assert done.stdout.strip() == "[0, -9, 0]", done.stderr
     return folder

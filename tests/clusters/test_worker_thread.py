@@ -1,6 +1,7 @@
 """A GPU's backward pass runs on a thread of autograd's own. On the CPU, so does one that is nested deeply enough."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -54,10 +55,11 @@ def test_backward_on_another_thread_keeps_its_lines_and_modules(tmp_path, second
         with Trace(tmp_path / f"{depth}.h5") as trace:
             assert not trace.gaps
             ops = [op for op in ops_of(trace.step(0)) if op.node not in (None, "NestedBackward", "AccumulateGrad")]
-        return threads, sorted((op.node, op.operator.name, op.module or "", op.location.code) for op in ops)
+        assert (threads == {threading.get_ident()}) == (depth == 0)
+        return sorted((op.node, op.operator.name, op.module or "", op.location.code) for op in ops)
 
-    (own_threads, expected), (threads, found) = lines(0), lines(NESTING_THAT_AUTOGRAD_ALLOWS)
+    with ThreadPoolExecutor(1) as new_thread:  # which numbers its nodes from 0, as the worker does
+        found, expected = new_thread.map(lines, [NESTING_THAT_AUTOGRAD_ALLOWS, 0])
 
-    assert own_threads == {threading.get_ident()} and threads and threading.get_ident() not in threads
     assert ("SinBackward0", "aten.cos.default", "0", "x = x.sin()  # sine") in found
     assert found == expected
