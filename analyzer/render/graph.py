@@ -1,6 +1,7 @@
 """A graph as a tree in the terminal, and as JSON."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from rich.text import Text
@@ -17,13 +18,15 @@ _STYLES = {"culprit": "bold white on red", "carries": "red", "holds": "bold", "p
 
 def to_lines(graph: Graph, *, ascii_only: bool = False) -> Iterator[Text]:
     yield text(graph.headline, "bold")
-    yield text(f"{words.subject(graph)}, last first: each line is made from what hangs below it", "dim")
+    reading = "sends its gradient to" if graph.backward else "is made from"
+    yield text(f"{words.subject(graph)}: each line {reading} what hangs below it", "dim")
     yield Text()
     plain = str.maketrans("│├╰─", "||`-") if ascii_only else {}
-    for prefix, line in _tree(graph):
+    harm = [("", _box_line(box, graph)) for box in graph.boxes if box.kind == "harm"]
+    for prefix, line in chain(_tree(graph), harm) if graph.backward else chain(harm, _tree(graph)):
         yield Text.assemble((prefix.translate(plain), "dim"), line)
     bad = words.badness(graph)
-    meanings = {"culprit": "culprit", "carries": f"carries its {bad}", "holds": f"other {bad}"}
+    meanings = {"culprit": "culprit", "carries": f"carries its {bad}", "holds": words.other_badness(graph)}
     used = {box.status for box in graph.boxes}
     legend = [f"{_SIGNS[status]} {meaning}" for status, meaning in meanings.items() if status in used]
     yield Text()
@@ -47,9 +50,6 @@ def _tree(graph: Graph) -> Iterator[tuple[str, Text]]:
     sources, owner, weight = _spanning_tree(graph)
     roots = [at for at, box in enumerate(boxes) if at not in owner and box.kind != "harm"]
     pending: list[tuple[int, str, str, bool]] = [(root, "", "", True) for root in roots]
-    for box in boxes:
-        if box.kind == "harm":
-            yield "", _box_line(box, graph)
     while pending:
         at, lead, indent, expand = pending.pop()
         box = boxes[at]

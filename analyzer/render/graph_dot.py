@@ -8,7 +8,7 @@ import graphviz
 
 from analyzer.findings.graph import Box, Graph
 from analyzer.render import graph_words as words
-from analyzer.words import form, printable
+from analyzer.words import form, place, printable
 
 INK, FAINT, LINE, PAPER, FOLD = "#1f2430", "#5b6472", "#8a93a3", "#ffffff", "#eef1f6"
 RED, ON_RED, PALE_RED, RED_LINE, RED_INK = "#c4161c", "#fffefe", "#fde8e6", "#d9827b", "#9a2a24"
@@ -29,7 +29,7 @@ THEMED = {  # by their names in the report's style sheet
     "pale-purple": PALE_PURPLE,
 }
 _FONT, _CODE_FONT = "Helvetica", "Courier"
-_LINE_LENGTH, _HEADLINE_LENGTH, _NAMES_SHOWN = 64, 140, 3
+_LINE_LENGTH, _HEADLINE_LENGTH, _NAMES_SHOWN = 76, 140, 3
 _NOT_XML = re.compile("[\t\ufffe\uffff]")
 
 
@@ -68,7 +68,7 @@ def legend(graph: Graph) -> list[tuple[str, str, str]]:
     entries = [
         ("culprit" in statuses, RED, ON_RED, "culprit"),
         ("carries" in statuses, PALE_RED, RED_INK, f"! carries its {bad} (thick arrows)"),
-        ("holds" in statuses, PAPER, FAINT, f"dashed: other {bad}"),
+        ("holds" in statuses, PAPER, FAINT, f"dashed: {words.other_badness(graph)}"),
         (any(box.parts for box in boxes), PALE_PURPLE, PURPLE, "double border: the runs part"),
         (any(box.names for box in boxes), GOLD, ON_GOLD, "“named by you”"),
         (any(box.kind == "leaf" for box in boxes), PALE_BLUE, INK, "square: leaf tensor"),
@@ -109,6 +109,9 @@ def _label(box: Box, graph: Graph, look: _Look) -> str:
     rows.append(_row(words.where(box, graph), look.faint, 11 if marked else 9))
     if marked and box.location:
         rows.append(_row(box.location.code, look.ink, 11, bold=True, font=_CODE_FONT))
+    inner = box.op.library_location if marked and box.op else None
+    if inner and inner.origin == "library":
+        rows += [_row(place(inner), look.faint, 11), _row(inner.code, look.ink, 11, bold=True, font=_CODE_FONT)]
     if box.kind == "leaf" and graph.backward:
         rows.append(_row(form(box.leaves[0].value), look.faint, 9))
     elif box.kind != "leaf" and box.leaf_count == len(box.leaves):

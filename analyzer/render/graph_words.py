@@ -16,6 +16,11 @@ def badness(graph: Graph) -> str:
     return "inf or nan" if graph.above is None else f"inf, nan or over {number(graph.above)}"
 
 
+def other_badness(graph: Graph) -> str:
+    has_culprit = any(box.status == "culprit" for box in graph.boxes)
+    return f"{badness(graph)} not traced to the culprit" if has_culprit else f"holds {badness(graph)}"
+
+
 def tags(box: Box) -> list[str]:
     """Says in words what the colours say."""
     return [*filter(None, [box.remark]), *["the runs part here"] * box.parts, *["chosen op"] * box.chosen]

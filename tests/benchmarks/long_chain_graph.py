@@ -24,10 +24,12 @@ COMMANDS = {  # and the exit status that each should have
 
 def record_chain(length, trace):
     def step():
-        x = torch.ones(2, requires_grad=True)
+        # A list frees its last item first. Freed from its end alone, a chain whose nodes Python has seen
+        # overflows the C stack inside torch.
+        chain = [torch.ones(2, requires_grad=True)]
         for _ in range(length):
-            x = x.neg()
-        x.sum().backward()
+            chain.append(chain[-1].neg())
+        chain[-1].sum().backward()
 
     recorder.record(step, trace)
     return trace

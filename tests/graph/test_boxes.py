@@ -57,7 +57,14 @@ def test_forward_marks_the_op_whose_backward_is_the_culprit(bad_backward):
     graph = drawn(bad_backward, "--forward")
     (culprit,) = (box for box in graph["boxes"] if box["status"] == "culprit")
     assert (culprit["title"], culprit["remark"]) == ("aten.sqrt", "culprit: inf born in its backward pass")
-    assert titles(graph, status="carries", kind="op") == []
+    assert titles(graph, status="carries") == []
+
+
+def test_backward_marks_the_node_of_a_forward_culprit(bad_forward):
+    graph = drawn(bad_forward, "--backward")
+    (culprit,) = (box for box in graph["boxes"] if box["status"] == "culprit")
+    assert (culprit["title"], culprit["remark"]) == ("LogBackward0", "culprit: nan born in its forward pass")
+    assert arrows(graph, carries=True) == set()
 
 
 def test_another_step_says_where_the_culprit_is(bad_backward):
@@ -203,3 +210,28 @@ def test_folding_keeps_every_op_once_and_stays_in_budget(paths, data):
     assert [at for run in runs for at in range(run.start, run.stop)] == list(range(len(paths)))
     assert len(runs) <= 12
     assert cuts <= {run.start for run in runs if len(run) == 1}
+
+
+class Outer(torch.nn.Module):
+    """Runs ops of its own, and its part calls a module that nothing holds."""
+
+    class Inner(programs.Block):
+        def forward(self, x):
+            return self.down(torch.nn.Softplus()(self.up(x)))
+
+    def __init__(self):
+        super().__init__()
+        self.inner = self.Inner()
+
+    def forward(self, x):
+        return self.inner(x.sin()).cos()
+
+
+def test_a_model_holds_its_parts_and_a_part_the_modules_that_it_makes(tmp_path):
+    model, x = Outer(), torch.ones(5, 8)
+    path = recorded(tmp_path, lambda: model(x).sum())
+    assert titles(drawn(path, "--depth", 1), kind="fold") == ["inner", "cos, sum"]
+    (root,) = {box["module"] for box in drawn(path)["boxes"] if box["title"] == "aten.sin"}
+    inside = titles(drawn(path, "--module", root))
+    assert {"aten.sin", "inner.up", "aten.softplus", "aten.cos"} < set(inside)
+    assert "aten.sum" not in inside

@@ -28,7 +28,7 @@ def test_the_finding_its_source_and_the_other_analyses_are_shown(visit, bad):
     assert "return squared.sqrt()" in page.inner_text("#finding .source .bad")
     assert "first nan: step 2" in page.text_content("#timeline")
     assert page.locator("#timeline .chart").first.locator("circle").count() == 3
-    assert "non-finite" in page.locator("#gradients tr", has_text="embed.weight").inner_text()
+    assert "non-finite" in page.locator("#gradients tr", has_text="and 13 more").inner_text()
     assert page.locator("#gradients .bar").count() == 8
 
 

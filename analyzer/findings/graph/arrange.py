@@ -8,11 +8,10 @@ from analyzer.findings.graph.boxes import Boxes
 from analyzer.findings.graph.flow import Flow
 from analyzer.findings.graph.marks import Marks, pinned, spread
 from analyzer.findings.graph.modules import Modules, common_path
-from recorder.tracefile.schema import ValueFlag
 
 _OVERVIEW_RUNS, _OVERVIEW_WIDEST = 22, 16
 _FOCUSED_RUNS, _FOCUSED_WIDEST = 13, 5
-_LARGE_SHARE = 1 / 3
+_LARGE_SHARE, _FEW_OPS = 1 / 3, 4
 _LEAVES_DRAWN = 12
 
 
@@ -49,14 +48,14 @@ class Arrangement:
         order, view = self._order, self._view
         if view.full:
             return [_Group([vertex], [], folded=False) for vertex in order]
-        paths = [self._modules.paths[self._flow.modules[vertex]] for vertex in order]
+        paths = [self._modules.paths[vertex] for vertex in order]
         runs = fold.between(len(order), [at for at, vertex in enumerate(order) if vertex in self._pins])
         if view.depth:
             runs = fold.to_depth(runs, paths, view.depth + self._modules.depth(view.module))
         elif self._focused:
-            runs = fold.to_budget(runs, paths, _FOCUSED_RUNS, _FOCUSED_WIDEST, self._is_on_path)
+            runs = fold.to_budget(runs, paths, _FOCUSED_RUNS, _FOCUSED_WIDEST, self._is_worth_opening_beside_a_mark)
         else:
-            runs = fold.to_budget(runs, paths, _OVERVIEW_RUNS, _OVERVIEW_WIDEST, self._is_much_of_the_step)
+            runs = fold.to_budget(runs, paths, _OVERVIEW_RUNS, _OVERVIEW_WIDEST, self._is_worth_opening_in_overview)
         groups = []
         for run in runs:
             shared = common_path(paths[run.start : run.stop])
@@ -66,11 +65,16 @@ class Arrangement:
             groups.append(_Group(order[run.start : run.stop], [], folded, whole))
         return groups
 
-    def _is_on_path(self, run: fold.Run) -> bool:
-        return not run.is_module or not self._path.isdisjoint(self._order[run.start : run.stop])
+    def _is_worth_opening_beside_a_mark(self, run: fold.Run) -> bool:
+        return self._spans_modules(run) or not self._path.isdisjoint(self._order[run.start : run.stop])
 
-    def _is_much_of_the_step(self, run: fold.Run) -> bool:
-        return not run.is_module or len(run) > _LARGE_SHARE * len(self._order)
+    def _is_worth_opening_in_overview(self, run: fold.Run) -> bool:
+        is_a_few_ops = not run.is_module and len(run) <= _FEW_OPS
+        return self._spans_modules(run) or is_a_few_ops or len(run) > _LARGE_SHARE * len(self._order)
+
+    def _spans_modules(self, run: fold.Run) -> bool:
+        paths = {self._modules.paths[vertex] for vertex in self._order[run.start : run.stop]}
+        return not run.is_module and len(paths) > 1
 
     def _with_leaves(self, runs: list[_Group]) -> list[_Group]:
         """A leaf gets a box of its own just before its first reader, or is counted inside a folded reader."""
@@ -91,7 +95,7 @@ class Arrangement:
         return [group for at, run in enumerate(runs) for group in (*before.get(at, ()), run)]
 
     def _leaves_to_draw(self, runs: list[_Group], readers: dict[int, list[int]]) -> set[int]:
-        flow, flags = self._flow, self._flow.step.column("values", "flags")
+        flow = self._flow
         marked = {at for at, group in enumerate(runs) if group.members[0] in self._pins}
 
         def rank(leaf: int) -> int:
@@ -99,8 +103,7 @@ class Arrangement:
                 return 0
             if any(not runs[at].folded for at in readers[leaf]):
                 return 1
-            is_data = not flags[flow.leaves[leaf]] & ValueFlag.PARAMETER and not self._boxes.has_role(leaf)
-            return 2 if is_data else 3
+            return 2 if self._boxes.is_data(leaf) else 3
 
         worth_a_box = sorted((leaf for leaf in readers if rank(leaf) < 3), key=rank)
         return {*worth_a_box[:_LEAVES_DRAWN], *(self._pins & set(readers))}
@@ -111,7 +114,7 @@ class Arrangement:
     def _box(self, group: _Group) -> Box:
         if not group.folded:
             return self._boxes.single(group.members[0], group.leaves)
-        paths = [self._modules.paths[self._flow.modules[vertex]] for vertex in group.members]
+        paths = [self._modules.paths[vertex] for vertex in group.members]
         return self._boxes.fold(group.members, paths, group.leaves, group.whole)
 
     def links(self) -> list[Link]:

@@ -63,8 +63,12 @@ class Boxes:
         names = self._flow.names.get(vertex) or [role or value.name or unnamed]
         return Leaf(names[0], value)
 
-    def has_role(self, leaf: int) -> bool:
-        return self._flow.leaves[leaf] in self._roles
+    def is_data(self, leaf: int) -> bool:
+        """Neither the model's nor the optimizer's, and more than a constant."""
+        value = self._flow.leaves[leaf]
+        if value in self._roles or self._step.column("values", "flags").item(value) & ValueFlag.PARAMETER:
+            return False
+        return self._step.trace.texts.layout(self._step.column("values", "layout").item(value)).numel > 1
 
     @cached_property
     def _roles(self) -> dict[int, str]:
@@ -80,6 +84,8 @@ class Boxes:
     def _fold_title(self, members: Sequence[int], paths: Sequence[Path], shared: Path, whole: bool) -> str:
         if whole and shared:
             return ".".join(shared)
+        if self._flow.backward:
+            members, paths = members[::-1], paths[::-1]  # as the gradient meets them
         inner = list(dict.fromkeys(path[len(shared)] for path in paths if len(path) > len(shared)))
         if not inner:
             names = [self._title(vertex).removeprefix("aten.") for vertex in (members[0], members[-1])]

@@ -10,7 +10,7 @@ from analyzer.findings.first_bad.answer import FirstBad, Harm
 from analyzer.findings.graph.answer import Box, Graph, Link, View
 from analyzer.findings.graph.arrange import Arrangement
 from analyzer.findings.graph.flow import Flow, node_flow, op_flow, without_views
-from analyzer.findings.graph.marks import find_marks
+from analyzer.findings.graph.marks import Marks, find_marks, stands_in
 from analyzer.model import Op
 from analyzer.run import Run
 from analyzer.step import Step
@@ -53,12 +53,14 @@ def graph(
     if most_boxes is not None and len(arrangement) > most_boxes:
         raise AnalysisError(f"{len(arrangement):,} boxes are too many to lay out; {FEWER_BOXES}")
     boxes, links = _with_outside(arrangement.boxes(), arrangement.links(), view.module)
-    boxes = [replace(box, remark=_birth(first_bad, flow)) if box.status == "culprit" else box for box in boxes]
+    boxes = [replace(box, remark=_birth(first_bad, flow, marks)) if box.status == "culprit" else box for box in boxes]
     end = arrangement.box_of.get(marks.path[-1]) if marks.path else None
     if first_bad.harm and end is not None and not view.module:
         links.append(Link(_last_before(first_bad.harm, flow, arrangement, end), len(boxes), carries=True))
         boxes.append(_harm_box(first_bad.harm, step))
     lines = [*([comparison(diff)] if diff else []), headline(first_bad, view.above)]
+    if diff and diff.first and diff.first.b and not parting:
+        lines.insert(1, "swap the two traces to see that op")
     return Graph(
         step=step.number,
         backward=flow.backward,
@@ -142,14 +144,14 @@ def _kind(first_bad: FirstBad) -> str:
     return "large value" if kind == "large" else kind
 
 
-def _birth(first_bad: FirstBad, flow: Flow) -> str:
-    assert first_bad.culprit
-    op = first_bad.culprit.op
+def _birth(first_bad: FirstBad, flow: Flow, marks: Marks) -> str | None:
+    if first_bad.culprit is None or marks.culprit is None:
+        return None
+    op, kind = first_bad.culprit.op, _kind(first_bad)
     if op.phase == "input":
-        return f"culprit: {_kind(first_bad)} from outside"
-    if flow.backward == (op.node_index is not None) or (not flow.backward and op.index in flow):
-        return f"culprit: {_kind(first_bad)} born here"
-    return f"culprit: {_kind(first_bad)} born in its {op.phase} pass"
+        is_the_value = marks.culprit in flow.leaves
+        return f"culprit: {kind} from outside" if is_the_value else f"culprit: first to read {kind} from outside"
+    return f"culprit: {kind} born {f'in its {op.phase} pass' if stands_in(flow, marks.culprit, op) else 'here'}"
 
 
 def headline(first_bad: FirstBad, above: float | None) -> str:

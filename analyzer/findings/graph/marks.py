@@ -31,6 +31,8 @@ def find_marks(flow: Flow, first_bad: FirstBad, parting: Op | None, chosen: Op |
     here = (op for op in first_bad.path if _is_here(flow, op))
     on_path = (op.node_index if flow.backward else op.index for op in here)
     path = dict.fromkeys(vertex for vertex in (culprit, *on_path) if vertex is not None and vertex in flow)
+    if culprit is not None and first_bad.culprit and stands_in(flow, culprit, first_bad.culprit.op):
+        path = {}  # the bad value travels in the direction that is not drawn
     return Marks(tuple(path), culprit, vertex_of(flow, parting), vertex_of(flow, chosen))
 
 
@@ -48,6 +50,11 @@ def vertex_of(flow: Flow, op: Op | None) -> int | None:
         return op.index
     forward = None if op.node_index is None else step.node(op.node_index).forward_op
     return forward[1] if forward and forward[0] == step.number and forward[1] in flow else None
+
+
+def stands_in(flow: Flow, vertex: int, op: Op) -> bool:
+    """Whether the vertex is only the op's counterpart in the other direction."""
+    return op.node_index is None if flow.backward else vertex != op.index and vertex not in flow.leaves
 
 
 def _is_here(flow: Flow, op: Op) -> bool:
@@ -94,8 +101,7 @@ def pinned(flow: Flow, marks: Marks) -> set[int]:
     elif marks.parting is not None:
         pins.update(_nearest(marks.parting, _CONTEXT, flow.upstream), _nearest(marks.parting, 2, flow.downstream))
     else:
-        path = [vertex for vertex in marks.path if vertex in flow]
-        pins.update(path[:_PATH_START], path[-_PATH_END:])
+        pins.update(marks.path[:_PATH_START], marks.path[-_PATH_END:])
         if marks.culprit is not None:
             pins.update(_nearest(marks.culprit, _CONTEXT, flow.upstream))
     pins.update(islice((vertex for vertex in flow.names if vertex in flow), _NAMED))

@@ -1,14 +1,17 @@
 """The report's finding, gradient flow and comparison."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from analyzer.findings.diff.answer import Diff, Parting
 from analyzer.findings.first_bad.answer import Source
-from analyzer.findings.grads.answer import Grads, Parameter
+from analyzer.findings.grads.answer import Grads, Reason
 from analyzer.findings.report import Report
 from analyzer.render.report.blocks import Block, Budget, figure, line_of, op_title, paragraph, row, source, table
 from analyzer.render.report.timeline import chart
 from analyzer.words import contents, counted, form, op_at
+
+_NAMES_LISTED = 3
 
 
 def finding(report: Report, budget: Budget) -> list[Block]:
@@ -46,36 +49,38 @@ def _sources(title: str, sources: Sequence[Source], budget: Budget) -> list[Bloc
 def gradients(grads: Grads, budget: Budget) -> list[Block]:
     if not grads.parameters:
         return [paragraph("The trace holds no parameter and no named tensor.")]
-    troubled = [parameter for parameter in grads.parameters if parameter.status != "ok"]
-    troubled.sort(key=lambda parameter: parameter.status == "frozen")
-    healthy = [parameter for parameter in grads.parameters if parameter.status == "ok"]
-    blocks = [
-        paragraph(f"Gradients reach {len(healthy):,} of {counted(len(grads.parameters), 'tensor')} in good order.")
-    ]
+    statuses = Counter(parameter.status for parameter in grads.parameters)
+    tally = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
+    blocks = [paragraph(f"{counted(len(grads.parameters), 'tensor')}: {tally}")]
     if grads.trend:
         blocks.append(paragraph(f"gradients are {grads.trend} on their way back to the first layer", "warn", "trend"))
     blocks += [paragraph(remark, "fact") for remark in budget.first(grads.remarks, 20, "remarks on gradients", "grads")]
-    columns = ("name", "status", "tensor", "gradient norm", "why", "line")
-    rows = map(_parameter_row, budget.first(troubled, 500, "tensors that do not learn", "grads"))
-    blocks += table("Not learning", columns, rows)
+    by_reason: dict[tuple[str, Reason], list[str]] = {}
+    for parameter in sorted(grads.parameters, key=lambda parameter: parameter.status == "frozen"):
+        if parameter.reason:
+            by_reason.setdefault((parameter.status, parameter.reason), []).append(parameter.name)
+    reasons = budget.first(list(by_reason.items()), 200, "reasons for not learning", "grads")
+    rows = (_reason_row(status, reason, names) for (status, reason), names in reasons)
+    blocks += table("Not learning", ("tensors", "status", "why", "line"), rows)
     if grads.layers:
         bars = [(layer.name, layer.gradient_rms, figure(layer.gradient_rms)) for layer in grads.layers]
         title = f"Gradient rms by layer in step {grads.layers_step}, first layer on top (log scale)"
         blocks.append({"type": "bars", "title": title, "bars": budget.first(bars, 500, "layers", "grads")})
-    rows = map(_parameter_row, budget.first(healthy, 500, "tensors that learn", "grads --json"))
-    return blocks + table("Learning", columns, rows, closed=True)
+    tensors = (
+        row(tensor.name, tensor.status, f"{tensor.dtype} {list(tensor.shape)}", figure(tensor.gradient_norm))
+        for tensor in budget.first(grads.parameters, 1_000, "parameters and named tensors", "grads --json")
+    )
+    return blocks + table("Every tensor", ("name", "status", "form", "gradient norm"), tensors, closed=True)
 
 
-def _parameter_row(parameter: Parameter) -> Block:
-    reason = parameter.reason
+def _reason_row(status: str, reason: Reason, names: list[str]) -> Block:
+    more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
     return row(
-        parameter.name,
-        parameter.status,
-        f"{parameter.dtype} {list(parameter.shape)}",
-        figure(parameter.gradient_norm),
-        "; ".join(filter(None, (reason.explanation, reason.remedy))) if reason else "",
-        line_of(reason.location if reason else None),
-        style="carries" if parameter.status == "non-finite" else "",
+        ", ".join(names[:_NAMES_LISTED]) + more,
+        status,
+        "; ".join(filter(None, (reason.explanation, reason.remedy))),
+        line_of(reason.location),
+        style="carries" if status == "non-finite" else "",
     )
 
 
