@@ -11,6 +11,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 _CONNECT_TIMEOUT = timedelta(seconds=10)
@@ -78,7 +79,9 @@ def _launch_id() -> str:
 def _id_from_agent() -> str:
     """torchrun serves a store before any rank starts. Its own run id is `none` in every static rendezvous."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return _first_proposal(dist.TCPStore(address, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False))
+    return _first_proposal(
+        torch._C._distributed_c10d.TCPStore(address, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
+    )
 
 
 def _first_proposal(store: Any) -> str:

@@ -82,7 +82,7 @@ class Scalers:
             session.follow_window_after_update()
 
 
-def _with_subclasses(base: type) -> Iterator[type]:
+def _with_subclasses(base: type[GradScaler]) -> Iterator[type]:
     yield base
     for subclass in base.__subclasses__():
         yield from _with_subclasses(subclass)

@@ -38,7 +38,7 @@ class Guard(Listener):
     def begin_step(self) -> None:
         self._judge.begin_step()
         self._response, self._has_written, self._buffers = None, False, None
-        if self._acts and self._options.on_bad != "raise" and self._session.keeps_step:
+        if self._acts and self._session.keeps_step:
             self._buffers = Copies(self._known_buffers())
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
@@ -95,7 +95,7 @@ class Guard(Listener):
     def leave(self) -> None:
         self._hold.end()
         if self._waits_for_ranks:
-            self._votes.poll(None, last=True)  # a launcher kills all ranks once one has raised, so all seal first
+            self._votes.any(False)  # a launcher kills all ranks once one has raised, so all seal first
         if self._acts:
             self._votes.leave()
 
@@ -132,7 +132,10 @@ class Guard(Listener):
             return
         session.scalers.abandon_update(optimizer)
         self._waits_for_ranks = is_agreed
+        buffers = self._buffers if is_intact else None
         self._close()
+        if buffers is not None:
+            buffers.restore()
         raise bad_step
 
     def _known_buffers(self) -> list[torch.Tensor]:

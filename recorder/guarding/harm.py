@@ -42,10 +42,11 @@ class BadStep(RuntimeError):
         self.command = f"nananalyze first-bad {shlex.quote(str(path))}"
         if harm.kind == "large":
             self.command += f" --above {above:g}"
-        self._sentences = (f"step {harm.step} went bad: {harm.describe()}", *remarks)
+        is_said = bool(remarks) and remarks[0].startswith(harm.describe())
+        self._message = f"step {harm.step} went bad: " + "; ".join(remarks if is_said else (harm.describe(), *remarks))
 
     def __str__(self) -> str:
-        return "; ".join(self._sentences) + f"\nnext: {self.command}"
+        return f"{self._message}\nnext: {self.command}"
 
 
 def choose_response(options: Options, bad_step: BadStep) -> str:

@@ -48,7 +48,9 @@ class Votes:
         return harm
 
     def any(self, is_so: bool, *, last: bool = True) -> bool:
-        """Whether something is so on any rank."""
+        """Whether something is so on any rank. A rank that missed the latest poll does not know to answer."""
+        if not self.in_step_with_all:
+            return is_so
         return self.poll(_YES if is_so else None, last=last) is not None
 
     def agree_on(self, response: str, *, last: bool) -> str:

@@ -54,7 +54,7 @@ class StepCall:
         if votes.any(first.wrote):
             return explanations.after_update(harm)
         self.rewind()
-        went_bad_again = self.run(always).harm is not None
+        went_bad_again = votes.in_step_with_all and self.run(always).harm is not None
         if went_bad_again and self._session.options.eager and explanations.has_compiled_code():
             return explanations.compiled_only(harm)
         return explanations.nondeterministic(harm, went_bad_again=went_bad_again)

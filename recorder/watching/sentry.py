@@ -20,6 +20,8 @@ from recorder.watching import measuring
 from recorder.watching.checks import Checks
 from recorder.watching.state import Snapshot, State, keep_scaler, keep_settings
 
+_autograd: Any = torch.autograd
+
 
 @dataclass
 class Attempt:
@@ -107,7 +109,7 @@ class Sentry(Listener):
 
     @contextmanager
     def _seeing_roots(self) -> Iterator[None]:
-        run_engine = torch.autograd._engine_run_backward
+        run_engine = _autograd._engine_run_backward
 
         @never_compiled
         def run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -122,12 +124,12 @@ class Sentry(Listener):
             finally:
                 self._depth -= 1
 
-        torch.autograd._engine_run_backward = run_backward
+        _autograd._engine_run_backward = run_backward
         try:
             yield
         finally:
-            if torch.autograd._engine_run_backward is run_backward:
-                torch.autograd._engine_run_backward = run_engine
+            if _autograd._engine_run_backward is run_backward:
+                _autograd._engine_run_backward = run_engine
 
     def _is_scaled(self) -> bool:
         return any(scaler.is_enabled() for scaler in self._state.scalers)

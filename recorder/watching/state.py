@@ -92,7 +92,7 @@ class State:
 
     def snapshot(self, *, gradients_matter: bool) -> "Snapshot":
         with Unobserved():
-            restores = [
+            restores: list[Restore] = [
                 *(partial(part._buffers.update, dict(part._buffers)) for part in self._parts() if part._buffers),
                 Copies(chain(self._copied, (tensor for _, tensor in self.buffers))).restore,
                 _keep_gradients([tensor for _, tensor in self.parameters], gradients_matter),
@@ -124,6 +124,7 @@ class Snapshot:
 
 def _require_rewindable(place: int, item: Any) -> None:
     what = f"`state[{place}]` ({type(item).__name__}) cannot be rewound"
+    keep: Callable[[Any], Restore]
     if isinstance(item, _GENERATORS):
         keep = _keep_generator
     elif all(callable(getattr(item, method, None)) for method in ("state_dict", "load_state_dict")):

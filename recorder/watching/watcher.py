@@ -56,26 +56,29 @@ class Watcher(Generic[Arguments, Result]):
         self._is_entered = False
 
     def __enter__(self) -> "Watcher[Arguments, Result]":
-        options = self._options
-        self._session: Session = active.start(self, self._given_path, options)
-        session, sink = self._session, self._session.sink
-        self.path = sink.rank.path_of(self._given_path)
-        self._checks = Checks(self._state, options.above)
-        self._votes = Votes(sink.rank, sink.run_id, options.rank_timeout)
-        self._sentry = session.listener = Sentry(session, self._state, self._checks, self._votes)
-        self._breakpoint = Breakpoint(session)
-        self._history = History()
         self._announcer = Announcer()
-        self._next_step = options.first_step
+        self._next_step = self._options.first_step
         self._bad_in_a_row = self._examined = 0
         self._gradients_matter = True  # until an update has used them
         self._has_saved_state = self._in_step = False
+        self._open(self._given_path)
+        self._is_entered = True
+        return self
+
+    def _open(self, path: Path) -> None:
+        self._session: Session = active.start(self, path, self._options)
+        session, sink = self._session, self._session.sink
+        self._shown_path, self.path = path, sink.rank.path_of(path)
+        self._checks = Checks(self._state, self._options.above)
+        self._votes = Votes(sink.rank, sink.run_id, self._options.rank_timeout)
+        self._sentry = session.listener = Sentry(session, self._state, self._checks, self._votes)
+        self._breakpoint = Breakpoint(session)
+        self._history = History()
+        self._has_raised = False
         session.steps.enter_explicit_step()
         session.steps.begin_step()
         session.safely(self._checks.accept_present_values)
         session.open()
-        self._is_entered = True
-        return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -97,6 +100,8 @@ class Watcher(Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if not self._is_entered:
             raise RuntimeError("not watching: call the step inside the `with` block of `watch`")
+        if self._has_raised:  # the program caught BadStep and trains on, and its trace is sealed
+            self._open(self._given_path.with_stem(f"{self._given_path.stem}.from{self._next_step}"))
         if self._session.is_closed:
             self._votes.leave()
             return self._step_fn(*args, **kwargs)
@@ -137,15 +142,16 @@ class Watcher(Generic[Arguments, Result]):
         return self._options.on_bad != "continue" or can_run_again
 
     def _handle(self, call: StepCall, first: Attempt, harm: Harm) -> Any:
-        if self._options.on_bad == "continue" and not self._will_examine():
-            self._announcer.announce(BadStep(harm, self._given_path, self._options.above), "continue")
+        examines = not self._votes.any(not self._will_examine())
+        if self._options.on_bad == "continue" and not examines:
+            self._announcer.announce(BadStep(harm, self._shown_path, self._options.above), "continue")
             return first.result
         after = self._state.snapshot(gradients_matter=self._gradients_matter)
-        remarks = self._examine(call, first, harm) if self._will_examine() else []
+        remarks = self._examine(call, first, harm) if examines else [f"only the first {MAX_BAD_STEPS} are recorded"]
         if first.ruin is None and not first.wrote:
             call.rewind()
             remarks += ["the weights are as they were before it", *self._save_state()]
-        bad_step = BadStep(harm, self._given_path, self._options.above, tuple(remarks))
+        bad_step = BadStep(harm, self._shown_path, self._options.above, tuple(remarks))
         response = choose_response(self._options, bad_step)
         if callable(self._options.on_bad):
             response = self._votes.agree_on(response, last=True)
@@ -157,7 +163,8 @@ class Watcher(Generic[Arguments, Result]):
         if response == "raise" or (response == "skip" and first.ruin and first.ruin.role == "parameter"):
             call.rewind()
             self.close()
-            self._votes.poll(None, last=True)  # a launcher kills all ranks once one has raised, so all seal first
+            self._has_raised = True
+            self._votes.any(False)  # a launcher kills all ranks once one has raised, so all seal first
             raise bad_step
         self._announcer.announce(bad_step, response)
         return self._skip(call, first, after) if response == "skip" else self._continue(call, first, after)
@@ -218,4 +225,4 @@ class Watcher(Generic[Arguments, Result]):
         except Exception as error:
             warn(f"the state could not be saved: {files.reason(error)}")
             return []
-        return [f"they are saved in {files.shown(path)}"]
+        return [f"they are saved in {files.shown(self.path.with_name(path.name))}"]
