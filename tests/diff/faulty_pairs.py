@@ -736,3 +736,23 @@ def straight_through_estimator(changed):
         return h + (h.tanh() - h).detach() if changed else h.tanh()  # culprit
 
     return around(middle)
+
+
+@different("argument")
+def other_reshape(changed):
+    def middle(h):
+        groups = h.view(-1, 4 if changed else 8)  # culprit
+        return groups.softmax(-1).view(32, 32)
+
+    return around(middle)
+
+
+@different("structure", "backward")
+def detach_on_its_own_line(changed):
+    def middle(h):
+        h = h.tanh()
+        if changed:
+            h = h.detach()  # culprit
+        return h
+
+    return around(middle)

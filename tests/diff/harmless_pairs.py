@@ -75,7 +75,9 @@ def transformer_in_bfloat16_with_adam(changed):
     def clip():
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
 
-    return train(model, lambda: F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()), optimizer, bf16(changed), clip)
+    return train(
+        model, lambda: F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()), optimizer, bf16(changed), clip
+    )
 
 
 @pair("close", steps=5)
@@ -233,7 +235,7 @@ def same_helper_called_in_another_order(changed):
     return around(middle)
 
 
-@pair("same")
+@pair(AGREE)
 def ops_that_change_nothing(changed):
     return around(lambda h: (h * 1.0 + 0).t().contiguous().t().double().float().tanh() if changed else h.tanh())
 
@@ -481,7 +483,9 @@ def mask_added_or_filled(changed):
     mask = torch.rand(32) < 0.3
 
     def middle(h):
-        return (h + torch.zeros(32).masked_fill(mask, -torch.inf) if changed else h.masked_fill(mask, -torch.inf)).softmax(-1)
+        return (
+            h + torch.zeros(32).masked_fill(mask, -torch.inf) if changed else h.masked_fill(mask, -torch.inf)
+        ).softmax(-1)
 
     return around(middle)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from analyzer.findings.diff.arrays import Array, join_in_order, mapped, token
 from analyzer.findings.diff.block import Block
-from recorder.tracefile.schema import MarkFlag, Phase
+from recorder.tracefile.schema import MarkFlag, Phase, Role
 
 _REACH = 12  # how many candidates are tried on each side of an op's expected place
 _ALIKE = 1e-3  # values this near, or within `_ALIKE_EPS` roundings, are taken for the same quantity
@@ -141,10 +141,10 @@ def align_ops(a: Block, b: Block) -> Array:
 
 
 def align_marks(a: Block, b: Block) -> Array:
-    """For each mark of `a`, its partner in `b` or -1: by name, or by order where a refactoring changed the names."""
+    """For each mark of `a`, its partner in `b` or -1: by name, or by order where no name matches."""
     partner = np.full(len(a.mark_value), -1, np.int32)
     free = np.ones(len(a.mark_value), bool), np.ones(len(b.mark_value), bool)
-    for ours, theirs in zip(_mark_tokens(a), _mark_tokens(b), strict=True):
+    for ours, theirs in zip(_mark_tokens(a, {}), _mark_tokens(b, _renamed(a, b)), strict=True):
         rows = np.flatnonzero(free[0]), np.flatnonzero(free[1])
         left, right = join_in_order(ours[rows[0]], theirs[rows[1]])
         partner[rows[0][left]] = rows[1][right]
@@ -152,13 +152,40 @@ def align_marks(a: Block, b: Block) -> Array:
     return partner
 
 
-def _mark_tokens(block: Block) -> tuple[Array, ...]:
+def _mark_tokens(block: Block, renamed: dict[str, str]) -> tuple[Array, ...]:
+    def name_hash(text: int) -> int:
+        state, of, name = (block.texts.name(text) or "").rpartition(" of ")  # as in `exp_avg of fc.weight`
+        return hash(state + of + renamed.get(name, name))
+
     moment = block.rows.column("marks", "flags") & int(MarkFlag.BEFORE_UPDATE | MarkFlag.AFTER_UPDATE | MarkFlag.NESTED)
     group = token(block.mark_step, block.mark_role, moment)
-    name = block.text_hashes(block.rows.column("marks", "name"))
-    size = block.values.numel[block.mark_value]
-    # One inserted layer renumbers a Sequential, so a name is trusted first only if all names of its kind agree.
-    _, groups = np.unique(group, return_inverse=True)
-    all_names = np.zeros(len(group), np.uint64)
-    np.add.at(all_names, groups, token(name))
-    return token(group, name, all_names[groups]), token(group, size), token(group, name)
+    name = mapped(block.rows.column("marks", "name"), name_hash)
+    # Optimizers of two kinds keep states of equal sizes that have nothing to do with each other.
+    size = token(block.values.numel[block.mark_value], name * (block.mark_role == Role.STATE))
+    return token(group, name), token(group, size)
+
+
+def _renamed(a: Block, b: Block) -> dict[str, str]:
+    """The names in `a` of the parameters and buffers of `b`, if a refactoring changed any.
+
+    One inserted layer renumbers a `Sequential`, so then even an equal name is not trusted: contents and order are.
+    """
+    (names_a, ours), (names_b, theirs) = _model_tensors(a), _model_tensors(b)
+    if set(names_a) == set(names_b):
+        return {}
+    sizes = a.values.numel[ours], b.values.numel[theirs]
+    contents = a.values.fingerprint(ours), b.values.fingerprint(theirs)
+    renamed: dict[str, str] = {}
+    for tokens in (contents, sizes):
+        taken = set(renamed.values())
+        for left, right in zip(*join_in_order(token(sizes[0], tokens[0]), token(sizes[1], tokens[1])), strict=True):
+            if names_a[left] not in taken:
+                renamed.setdefault(names_b[right], names_a[left])
+    return renamed
+
+
+def _model_tensors(block: Block) -> tuple[list[str], Array]:
+    marks = np.flatnonzero((block.mark_role == Role.PARAMETER) | (block.mark_role == Role.BUFFER))
+    names = block.rows.column("marks", "name")[marks]
+    first = np.sort(np.unique(names, return_index=True)[1])
+    return [block.texts.name(name) or "" for name in names[first].tolist()], block.mark_value[marks[first]]

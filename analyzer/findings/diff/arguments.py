@@ -16,7 +16,8 @@ from analyzer.model import TensorArgument
 # These choose a dtype, a place or which outputs to make, and leave the numbers alone.
 _IGNORED = frozenset(
     {"dtype", "input_dtype", "out_dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking"}
-    | {"half_to_float", "output_mask", "generator", "out"}
+    | {"half_to_float", "output_mask", "generator", "out", "sparse", "sparse_grad"}
+    | {"compute_log_sumexp", "return_debug_mask", "need_weights", "benchmark", "deterministic", "allow_tf32"}
 )
 # The same thing can be spelled in several ways in these, so they count only if the results differ.
 _GEOMETRY = ("dim", "size", "shape", "stride", "padding", "dilation")
@@ -72,8 +73,15 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, TensorArgument) and isinstance(b, TensorArgument):
         return True
     if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=_DOUBLE_ROUNDING) or (math.isnan(a) and math.isnan(b))
+        same = math.isclose(a, b, rel_tol=_DOUBLE_ROUNDING) or (math.isnan(a) and math.isnan(b))
+        return same or _is_narrowed(a, b) or _is_narrowed(b, a)
     return bool(a == b)
+
+
+def _is_narrowed(given: float, passed: float) -> bool:
+    """Some of torch's functions pass a number on as a float32. 1.0 is not that of 1.00000001, which was typed."""
+    narrowed = np.float32(given)
+    return passed == float(narrowed) and float(str(narrowed)) == given
 
 
 def number_pairs(change: Change) -> list[tuple[float, float]]:

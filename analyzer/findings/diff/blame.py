@@ -13,6 +13,8 @@ from analyzer.trace import Trace
 from recorder.tracefile.schema import NO_ROW
 
 _MOST_OPS = 400  # of a rewritten stretch, nearest to its end first
+_ALIASES = frozenset({"detach", "alias"})
+_RESHAPES = frozenset({"view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze"})
 OpPair = tuple[Op | None, Op | None]
 
 
@@ -31,20 +33,32 @@ def passage(trace: Trace, value: Value | None) -> list[Op]:
     return ops[::-1]
 
 
-def other_views(ours: list[Op], theirs: list[Op]) -> OpPair:
-    """The first views that pick or order the elements differently."""
-    left, right = ([op for op in ops if _rearranges(op)] for ops in (ours, theirs))
-    for a, b in zip_longest(left, right):
-        if a is None or b is None or a.name != b.name or a.arguments != b.arguments:
-            return a, b
-    if left and left[-1].outputs != right[-1].outputs and len(left[-1].outputs) > 1:
-        return left[-1], right[-1]  # other pieces of the same split
+def other_views(ours: list[Op], theirs: list[Op], values: tuple[Value | None, Value | None]) -> OpPair:
+    """The first views that pick or order the elements differently; failing that, the first that shape them so."""
+    for passed_over in (_RESHAPES | _ALIASES, _ALIASES):
+        left, right = (
+            [op for op in ops if not traits_of(op.operator) & Trait.COPIES and op.operator.family not in passed_over]
+            for ops in (ours, theirs)
+        )
+        for a, b in zip_longest(left, right):
+            if a is None or b is None or a.name != b.name or a.arguments != b.arguments:
+                return a, b
+            if _piece(a, ours, values[0]) != _piece(b, theirs, values[1]):
+                return a, b
     return None, None
 
 
-def _rearranges(op: Op) -> bool:
-    reshapes = ("view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze", "detach", "alias")
-    return not traits_of(op.operator) & Trait.COPIES and op.operator.family not in reshapes
+def _piece(op: Op, ops: list[Op], end: Value | None) -> int:
+    """Which of a split's results was taken on the way to `end`."""
+    later = ops[ops.index(op) + 1 :]
+    taken = later[0].inputs[0] if later else end
+    return [output.index for output in op.outputs].index(taken.index) if taken else 0
+
+
+def user_detach(block: Block, reader: Op, value: Value | None) -> Op | None:
+    """The last `detach` of a value before an op read it."""
+    ops = block.rows.trace.step(value.step).consumers(value.index) if value else []
+    return next((op for op in reversed(ops) if op.operator.family == "detach" and op.index < reader.index), None)
 
 
 class Stretch:

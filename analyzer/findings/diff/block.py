@@ -49,8 +49,7 @@ class Block:
         self.read_starts = starts_of(np.append(np.bincount(owner[read], minlength=self.op_count), marks))
         self.writes = np.append(value[made], np.int32(-1))
         self.write_starts = starts_of(np.append(np.bincount(owner[made], minlength=self.op_count), marks - 1))
-        self.needs_grad = np.zeros(len(self.values.row), bool)
-        self.needs_grad[value[flags & int(OperandFlag.REQUIRES_GRAD) != 0]] = True
+        self.read_needs_grad = flags[read] & int(OperandFlag.REQUIRES_GRAD) != 0
         self.writer = np.full(len(self.values.row), -1, np.int32)
         self.writer[value[made]] = owner[made]
 

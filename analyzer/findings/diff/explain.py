@@ -7,6 +7,7 @@ import numpy as np
 from analyzer.findings.diff import blame, elements
 from analyzer.findings.diff.answer import Change, Contrast, Parting, Reason
 from analyzer.findings.diff.arguments import changes
+from analyzer.findings.diff.arrays import starts_of
 from analyzer.findings.diff.judge import Suspect
 from analyzer.findings.diff.operators import Trait, traits_of
 from analyzer.findings.diff.pairing import Pairing, PairKind, Side
@@ -42,7 +43,9 @@ class Explainer:
         a, b = self.a.value(ours), self.b.value(theirs)
         tensors = elements.load_both(self.traces, a, b)
         compared = elements.compare_elements(tensors) if tensors else None
-        return Contrast(label, a, b, distance, self.suspect.allowed or None, compared)
+        return Contrast(
+            label, a, b, distance, self.suspect.allowed if 0 < self.suspect.allowed < distance else None, compared
+        )
 
     def _contrast_of(self, label: str, side: Side, row: int) -> Contrast:
         return self._contrast(label, int(side.a[row]), int(side.b[row]), float(side.distance[row]))
@@ -111,21 +114,20 @@ class Explainer:
     def _at_input(self, link: int) -> Parting:
         pairing = self.pairing
         values = self._contrast_of(self._subject(link), pairing.inputs, link)
-        if (
-            not pairing.in_order[link]
-            and (result := self._result())
-            and (result.distance or 0) > (values.distance or 0)
-        ):
-            values = replace(result, label=f"the result of {op_at(self.ops[0])}" if self.ops[0] else result.label)
+        only_in_result = not pairing.loud[link] and self.suspect.reason == "structure"
+        if only_in_result and self.ops[0] and (result := self._result()):
+            values = replace(result, label=f"the result of {op_at(self.ops[0])}")
         read = self.a.value(int(pairing.inputs.a[link])), self.b.value(int(pairing.inputs.b[link]))
         passages = blame.passage(self.traces[0], read[0]), blame.passage(self.traces[1], read[1])
         if not (pairing.wired[link] or pairing.given[link]):
             return self._at_stretches(link, values, passages)
         starts = [ops[0].inputs[0] if ops else value for ops, value in zip(passages, read, strict=True)]
         same_start = pairing.wired[link] or _same_contents(*starts)
-        if same_start and (views := blame.other_views(*passages)) != (None, None):
+        if same_start and (views := blame.other_views(*passages, read)) != (None, None):
             return self._at_views(views, values)
         casts = [next((op for op in ops if _narrows(op)), None) for ops in passages]
+        if same_start and only_in_result:
+            return self._at_op()  # the views are the same after all
         if same_start and any(casts) and read[0] and read[1]:
             limits = _out_of_range(read[0], read[1])
             explanation = limits or f"a reads it as {read[0].dtype} and b as {read[1].dtype}"
@@ -170,7 +172,7 @@ class Explainer:
         left_op, right_op = blame.first_unlike(ours, theirs, min(self.suspect.allowed, inputs.distance[link] / 4))
         ops = None if left_op is None else self.a.op(left_op), None if right_op is None else self.b.op(right_op)
         if ops != (None, None):
-            return replace(self._unlike_ops(ops, values), evidence=self._cut_gradient())
+            return self._with_cut_gradient(self._unlike_ops(ops, values))
         if self.is_mark:
             writers = [
                 int(block.writer[block.source[side[link]]]) for block, side in ((self.a, inputs.a), (self.b, inputs.b))
@@ -187,18 +189,32 @@ class Explainer:
             explanation = f"only {'a' if a else 'b'} runs {a or b}, and it changes {values.label}"
         return self._parting("structure", ops, explanation, values)
 
-    def _cut_gradient(self) -> tuple[str, ...]:
-        """If backward differs, the first forward op whose input requires grad in one run only."""
+    def _with_cut_gradient(self, parting: Parting) -> Parting:
+        """If backward differs, adds the step's first forward op with an input that requires grad in one run only."""
         pairing = self.pairing
-        if not self.is_mark and self.a.phase[self.nodes[0]] != Phase.BACKWARD:
-            return ()
-        cut = (self.a.needs_grad[pairing.inputs.a] != self.b.needs_grad[pairing.inputs.b]).nonzero()[0]
-        for link in cut[pairing.kind[pairing.inputs.pair[cut]] == PairKind.OP][:1].tolist():
-            op = self.a.op(int(pairing.nodes[0][pairing.inputs.pair[link]]))
-            if op.phase == "forward":
-                run = "a" if self.a.needs_grad[pairing.inputs.a[link]] else "b"
-                return (f"an input of {op_at(op)} requires grad only in {run}: look for a detach, no_grad or freeze",)
-        return ()
+        pairs = np.flatnonzero(pairing.kind[: self.pair] == PairKind.OP)
+        ours = pairing.nodes[0][pairs]
+        step = self.a.rows.numbers.index(parting.step)
+        pairs = pairs[(self.a.phase[ours] == Phase.FORWARD) & (self.a.op_step[ours] == step)]
+        counts = [
+            np.diff(starts_of(block.read_needs_grad)[block.read_starts[: block.op_count + 1]])[nodes[pairs]]
+            for block, nodes in zip(pairing.blocks, pairing.nodes, strict=True)
+        ]
+        cut = np.flatnonzero(counts[0] != counts[1])
+        if parting.phase != "backward" or not len(cut):
+            return parting
+        side = int(counts[0][cut[0]] > counts[1][cut[0]])  # the run that lacks the gradient
+        block, node = pairing.blocks[side], int(pairing.nodes[side][pairs[cut[0]]])
+        reader = block.op(node)
+        needs_grad = block.read_needs_grad[block.read_starts[node] : block.read_starts[node + 1]]
+        inputs = (
+            block.value(value) for value, needs in zip(block.reads_of(node), needs_grad, strict=True) if not needs
+        )
+        detach = next(filter(None, (blame.user_detach(block, reader, value) for value in inputs)), None)
+        cause = f"after {op_at(detach)}" if detach else "look for `no_grad` or a frozen parameter"
+        evidence = f"in {'ab'[side]}, an input of {op_at(reader)} does not require grad: {cause}"
+        parting = replace(parting, evidence=(evidence,))
+        return replace(parting, b=parting.b or detach) if side else replace(parting, a=parting.a or detach)
 
 
 def _same_contents(a: Value | None, b: Value | None) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 from analyzer.findings.diff.align import align_marks
 from analyzer.findings.diff.answer import ModuleDistance, StepDistance
 from analyzer.findings.diff.block import Block
-from analyzer.findings.diff.pairing import Pairing, PairKind
+from analyzer.findings.diff.pairing import Pairing
 from analyzer.step import PHASES
 from recorder.tracefile.schema import Role
 
@@ -37,7 +37,7 @@ def by_step(a: Block, b: Block) -> list[StepDistance]:
 def by_module(pairing: Pairing, start: int) -> tuple[ModuleDistance, ...]:
     """From the pair `start` to the end of its step."""
     a, outputs = pairing.a, pairing.outputs
-    pairs = start + np.flatnonzero(((pairing.kind == PairKind.OP) & (np.diff(outputs.starts) > 0))[start:])
+    pairs = start + np.flatnonzero(((np.diff(pairing.inputs.starts) > 0) & (np.diff(outputs.starts) > 0))[start:])
     if not len(pairs):
         return ()
     ops = pairing.nodes[0][pairs]

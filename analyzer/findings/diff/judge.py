@@ -222,12 +222,18 @@ class Judge:
             suspect = replace(suspect, reason="rng")
         elif not beyond:
             return None
-        elif unordered := [link for link in self.inputs.rows(pair) if not pairing.in_order[link]]:
+        elif unordered := [link for link in self.inputs.rows(pair) if self._is_laid_out_otherwise(link)]:
             return Suspect(pair, "structure", unordered[0], excusable=True)
         elif math.isinf(worst) and self._may_be_mask(int(rows[distances.argmax()])):
             return replace(suspect, excusable=True)
         self._confirm(suspect)
         return suspect
+
+    def _is_laid_out_otherwise(self, link: int) -> bool:
+        """Whether inputs that agree as summaries may still differ as tensors: by a transpose or a reshape."""
+        a, b = self.pairing.a.values, self.pairing.b.values
+        shapes = a.layouts[a.layout[self.inputs.a[link]]].shape, b.layouts[b.layout[self.inputs.b[link]]].shape
+        return not self.pairing.in_order[link] or shapes[0] != shapes[1]
 
     def _may_be_mask(self, row: int) -> bool:
         """Whether the results differ only in their count of -inf, as when `finfo.min` is added in a narrow dtype."""

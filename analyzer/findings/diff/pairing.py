@@ -141,17 +141,16 @@ class Pairing:
             self._find_insertions(crossing, 0)
             self._find_insertions(crossing, 1)
         self.loud = (inputs.distance > inputs.allowed) | self.altered
-        for link in (self._settled(~self.loud & ~self.wired & self.in_order, side) for side in (0, 1)):
-            side, rows, sources = link
-            self.error[side][sources] = inputs.distance[rows]
+        for side in (0, 1):
+            self._settle(~self.loud & ~self.wired & self.in_order, side)
 
-    def _settled(self, quiet: Array, side: int) -> tuple[int, Array, Array]:
-        """The results of unpaired ops that a later pair found to agree, whole."""
+    def _settle(self, quiet: Array, side: int) -> None:
+        """Note the error of those results of unpaired ops that a later pair found to agree, whole."""
         block, values = self.blocks[side], (self.inputs.a, self.inputs.b)[side]
         rows = np.flatnonzero(quiet & (block.source[values] >= 0) & (block.values.row[values] >= 0))
         sources = block.source[values[rows]]
         whole = (block.values.numel[sources] == block.values.numel[values[rows]]) & (self.twin[side][sources] < 0)
-        return side, rows[whole], sources[whole]
+        self.error[side][sources[whole]] = self.inputs.distance[rows[whole]]
 
     def _find_other_bits(self, rows: Array) -> None:
         """Values from outside must match bitwise where their dtypes do, also if a cast then hides the difference."""
@@ -159,11 +158,10 @@ class Pairing:
         ours, theirs = a.root[self.inputs.a[rows]], b.root[self.inputs.b[rows]]
         alike = (a.values.dtype[ours] == b.values.dtype[theirs]) & (a.values.frame[ours] == b.values.frame[theirs])
         for block, roots, values in ((a, ours, self.inputs.a[rows]), (b, theirs, self.inputs.b[rows])):
-            alike &= (block.values.numel[roots] == block.values.numel[values]) & self.in_order[rows]
-        same_order = self.inputs.distance[rows] >= a.values.distance(ours, b.values, theirs).clip(max=GROSS) / GAIN
-        narrowed = self.inputs.eps[rows] > a.values.eps[ours]
-        self.altered[rows] = alike & a.values.unequal(ours, b.values, theirs) & (same_order | narrowed)
-        self.altered[rows] &= same_order | (a.values.distance(ours, b.values, theirs) < GROSS)
+            alike &= block.values.numel[roots] == block.values.numel[values]
+        # A weight that is stored transposed, and turned back by a view and a copy, has other bits and is no fault.
+        turned_back = (a.values.distance(ours, b.values, theirs) > GROSS) & (self.inputs.distance[rows] < GROSS)
+        self.altered[rows] = alike & a.values.unequal(ours, b.values, theirs) & ~turned_back
 
     def _find_insertions(self, rows: Array, side: int) -> None:
         """Where one run passes a value on as it is, the other's extra ops may change it only by their own rounding.
