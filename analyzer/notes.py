@@ -18,6 +18,8 @@ Non-finite numbers are the strings "nan", "inf" and "-inf", which `float` reads.
 """
 
 import json
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +48,12 @@ class Notes:
         )
         self._text_starts = text_start + np.concatenate([[0], np.cumsum(text_sizes, dtype=np.int64)])
         self._data_starts = data_start + np.concatenate([[0], np.cumsum(data_sizes, dtype=np.int64)])
-        self._rows_of_kind = {file.text(kind): np.flatnonzero(kinds == kind) for kind in np.unique(kinds).tolist()}
+        # A kind has several string ids in a very long run, and none if damage took its name.
+        ids: defaultdict[str, list[int]] = defaultdict(list)
+        for kind in np.unique(kinds).tolist():
+            with suppress(KeyError):
+                ids[file.text(kind)].append(kind)
+        self._rows_of_kind = {name: np.flatnonzero(np.isin(kinds, own)) for name, own in ids.items()}
         self._by_value: dict[str, dict[int, Note]] = {}
 
     def find(self, kind: str, op: int | None = None) -> list[Note]:

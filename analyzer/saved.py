@@ -26,7 +26,7 @@ def saved_array(step: Step, value: Value) -> NDArray[Any] | None:
     strides = None if packed else [stride * elements.itemsize for stride in layout.strides or ()]
     array: NDArray[Any] = np.ndarray(layout.shape, elements.dtype, elements, strides=strides)  # checks the bounds
     array = array.conj() if layout.conj else array
-    return -array if layout.neg else array
+    return np.asarray(-array) if layout.neg else array
 
 
 def _elements(data: bytes, dtype: str) -> NDArray[Any] | None:

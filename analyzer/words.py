@@ -35,7 +35,8 @@ def place(frame: Frame | None) -> str:
 def op_at(op: Op) -> str:
     """`aten.exp` at model.py:86"""
     name = op.operator.short_name if op.flags & op.flags.OWN_STACK else op.node or op.operator.short_name
-    return f"`{name}` at {place(op.location)}"
+    inside = f" in `{op.module}`" if op.module and op.library_location else ""  # one line may call a whole model
+    return f"`{name}`{inside} at {place(op.location)}"
 
 
 def form(value: Value) -> str:

@@ -21,6 +21,9 @@ from analyzer.run import Run
 
 def run_sample(op, sample):
     """Whether the sample runs."""
+    for leaf in tree_leaves((sample.input, sample.args)):
+        if torch.is_tensor(leaf) and leaf.is_leaf:
+            leaf.grad = None  # the gradient of `sgn` is an immutable zero tensor, which a second pass cannot add to
     try:
         results = tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
         roots = [result for result in results if torch.is_tensor(result) and result.requires_grad]

@@ -102,7 +102,6 @@ def test_a_flipped_bit_in_any_frame_gives_no_other_answer(recordings, path, trut
     assert outcomes == {"inconclusive", "right", "right, with gaps"}
 
 
-@pytest.mark.xfail(strict=True, reason="the analyzer raises KeyError for a note whose kind is a lost string")
 def test_lost_strings_give_no_other_answer(recordings, path, truth):
     data = recordings["unsealed"]
     path.write_bytes(data)

@@ -88,7 +88,7 @@ def size_origin(writers: Writers, value: Value) -> str | None:
         write = writers.last(current)
         place = largest_operand(write.op, write.output) if write and write.op.step == value.step else None
         if write is None or place is None:
-            if _peak(current) > max(jump, 10):
+            if _peak(current) > max(jump, 10, peak / 100):
                 earlier = "from an earlier step" if write else "from outside"
                 return f"the size comes {earlier}: {describe(current)} holds up to {number(_peak(current))}"
             break
