@@ -59,6 +59,7 @@ class Launch:
         self._exits = ExitStack()
         self._recorder: Recorder | None = None
         self._session: Session | None = None
+        self._was_idle = False
         self._why_no_trace: str | None = "the program never imported torch"
 
     def run(self) -> None:
@@ -91,7 +92,12 @@ class Launch:
             self._recorder = self._exits.enter_context(Recorder(path, **self._request.options))
         except (TraceError, OSError, ValueError) as error:
             _refuse(str(error))
-        self._session = active.session()
+        self._session = session = active.session()
+        if session is not None:
+            self._exits.callback(self._note_idleness, session)
+
+    def _note_idleness(self, session: Session) -> None:
+        self._was_idle = session.rows.step == session.options.first_step and not session.steps.did_work
 
     def _save(self, is_fatal: bool, interrupted: FrameType | None) -> None:
         """A program that handles SIGTERM needs its grace period for a checkpoint, so sealing waits until it ends."""
@@ -114,6 +120,8 @@ class Launch:
             _say(f"nothing was recorded: {self._why_no_trace}")
         elif self._session is not None and self._session.sink.rank.number == 0:
             path = str(self._request.output)
+            if self._was_idle:
+                _say("no training step ran in this process's main thread; processes that it starts are not recorded")
             _say(f"recorded to {path}\nnext: nananalyze first-bad {shlex.quote(path)}")
 
 
@@ -121,8 +129,13 @@ def _check_files(request: Request) -> None:
     if not request.is_module and not os.access(request.target, os.R_OK):
         reason = "permission denied" if os.path.exists(request.target) else "no such file"
         _refuse(f"cannot open the script {request.target!r}: {reason}")
-    if not request.is_module and request.output.exists() and request.output.samefile(request.target):
-        _refuse(f"-o names the script itself, {request.target!r}; it takes the trace to write, such as run.h5")
+    output = request.output
+    if output.suffix == ".py":  # `-o train.py config.py` would move the script aside
+        _refuse(f"-o takes the trace to write, such as run.h5, not the script {str(output)!r}")
+    if os.path.isdir(output):
+        _refuse(f"cannot write {str(output)!r}: it is a folder")
+    if not os.path.isdir(output.parent):
+        _refuse(f"cannot write {str(output)!r}: the folder {str(output.parent)!r} does not exist")
 
 
 def _refuse(message: str) -> NoReturn:
