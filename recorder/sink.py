@@ -16,6 +16,7 @@ from recorder.ranks import new_run_id, this_rank
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.journal import JournalWriter
 from recorder.tracefile.progress import progress_bar
+from recorder.tracefile.schema import StepFlag
 from recorder.tracefile.seal import seal
 
 MAX_BAD_STEPS = 8  # that are kept or run again; the first is the one that matters
@@ -67,7 +68,8 @@ class Sink:
             self._commit_until_half_full(is_bad)
             return
         is_kept = is_new_trouble and self._bad_steps <= MAX_BAD_STEPS
-        while len(self._held) > max(self._keep_last, is_kept):
+        is_tail = self._keep_last > 0 and bool(flags & StepFlag.TAIL)  # leftover ops must not push out a real step
+        while len(self._held) > max(self._keep_last + is_tail, is_kept):
             self._held.popleft()
         if is_kept:
             self._release_held(is_bad=True)
