@@ -1,4 +1,4 @@
-"""Builds the C kernel. Without a compiler the install still works, on the slower plain-torch summaries."""
+"""Builds the C kernel and the capture's C twins. Without a compiler the install still works, but records slowly."""
 
 import os
 from glob import glob
@@ -6,6 +6,8 @@ from glob import glob
 from setuptools import Extension, setup
 
 SOURCES = "recorder/stats/csrc"
+TWINS = "recorder/capture/csrc"
+OPTIONAL = os.environ.get("NANANALYZE_REQUIRE_NATIVE") != "1"
 # These override what Python was built with: -ffast-math would hide nan and inf, and -fwrapv keeps loops scalar.
 OPTIMIZATION = ["-O3", "-fno-fast-math", "-fno-math-errno", "-fno-wrapv"]
 
@@ -18,7 +20,14 @@ setup(
             extra_compile_args=[*OPTIMIZATION, "-g0", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["m"],
-            optional=os.environ.get("NANANALYZE_REQUIRE_NATIVE") != "1",
-        )
+            optional=OPTIONAL,
+        ),
+        Extension(
+            "recorder.capture._twins",
+            sources=sorted(glob(f"{TWINS}/*.c")),
+            depends=sorted(glob(f"{TWINS}/*.h") + glob(f"{SOURCES}/*.h")),
+            extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+            optional=OPTIONAL,
+        ),
     ]
 )

@@ -66,6 +66,7 @@ class Form:
                 self.lanes.append(lane)
         self.access = [int(operator.access(name, encoded)) for name in self.names]
         self.written = [place for place, access in enumerate(self.access) if access & OperandFlag.WRITTEN]
+        self.divisors = [place for place, name in enumerate(self.names) if name in ("other", "tensor2")]
 
     def _encode(self, item: Any) -> Any:
         if item is _TENSOR:

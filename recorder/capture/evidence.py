@@ -200,7 +200,7 @@ def _cannot_go_bad(call: Call) -> bool:
 
 
 def _smallest_divisor(call: Call) -> float:
-    divisors = [value for value, name in zip(call.inputs, call.form.names, strict=True) if name in ("other", "tensor2")]
+    divisors = [call.inputs[place] for place in call.form.divisors]
     if divisors:
         return min(value.measurement[3] if value.measurement else 0.0 for value in divisors)
     if call.scalars:

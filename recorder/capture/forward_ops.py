@@ -25,7 +25,7 @@ class ForwardOps:
         self._last_was_clone = False
         self._step_start = 0
 
-    def add(self, counter: int, op: ForwardOp, *, writes: bool, is_clone: bool) -> None:
+    def add(self, counter: int, op: ForwardOp, writes: bool, is_clone: bool) -> None:
         if counter != self.last_counter:
             self.last_counter = counter
             self._ops.append(op)

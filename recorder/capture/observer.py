@@ -1,4 +1,4 @@
-"""The hot path: sees each op, runs it, and writes its row."""
+"""The hot path: sees each op, runs it, and writes its row. Some methods have a twin in C: see native.py."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class Observer:
         if non_finite or session.evidence.has_requests:
             session.safely(session.evidence.examine, call)
         self._write_row(call, rows, 0)
-        if operator.family == "amp_update_scale":
+        if operator.updates_scale:
             session.optimizers.note_scaler_update(call.inputs[0], call.inputs[2])
         if call.index % _OPS_PER_FLUSH == _OPS_PER_FLUSH - 1:
             session.flush()
@@ -173,7 +173,7 @@ class Observer:
         writes = grad_enabled and bool(call.form.written)
         if writes or call.counter != forward_ops.last_counter:
             maker = ForwardOp(rows.step, call.index, stack_id, module_id)
-            forward_ops.add(call.counter, maker, writes=writes, is_clone=operator.family == "clone")
+            forward_ops.add(call.counter, maker, writes, operator.is_clone)
 
         operands = b""
         for tensor, value, access in zip(call.tensors, call.inputs, call.form.access, strict=True):

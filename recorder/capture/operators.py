@@ -98,6 +98,11 @@ class Operator:
         self.written_names = set() if reshapes_in_place else declared_writes
         self.updates_statistics = bool(_UPDATES_RUNNING_STATISTICS.fullmatch(family))
         self.only_reads_out = family in ("local_scalar_dense", "detach")
+        self.updates_scale = family == "amp_update_scale"
+        self.is_clone = family == "clone"
+        # The C twin of `Observer.handle` leaves every other to the Python code.
+        is_special = self.is_ignored or self.is_diverted or self.is_random or self.updates_scale
+        self.is_ordinary = namespace == "aten" and not is_special
 
         # The handler runs with the higher dispatch keys off. That matters only to kernels that call other ops.
         self.restores_versions = self.is_foreach and bool(declared_writes)

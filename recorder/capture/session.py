@@ -22,6 +22,7 @@ from recorder.capture.evidence import Evidence
 from recorder.capture.listener import Listener
 from recorder.capture.marks import Marks
 from recorder.capture.modules import Modules
+from recorder.capture.native import use_twins
 from recorder.capture.observer import Observer
 from recorder.capture.optimizers import Optimizers
 from recorder.capture.private import Unobserved, never_compiled
@@ -69,6 +70,7 @@ class Session:
         self.collectives = Collectives(self)
         self.regions = Regions(self)
         self.cuda_graphs = CudaGraphs(self)
+        use_twins(self.observer, self.sites, self.values, self.marks, self.autograd)
         self.mode = Mode(self.observer.handle)
         self._stance: Any = None
         self._is_flushing = False

@@ -1,0 +1,54 @@
+/* The twin of `Observer.handle` in observer.py, for an ordinary operator in a form that has been seen before. */
+#include "twins.h"
+
+/* Runs `_before`, or with a result `_after`, under the lock. False after a fault, which is reported and not raised. */
+static bool keep_books(Scope *s, Object observer, Object session, Object call, Object result) {
+    Object lock = GET(s, session, "lock");
+    if (!METHOD(s, "acquire", lock)) return false;
+    Scope books; /* of its own, so that nothing that it holds outlives this part */
+    scope_open(&books);
+    if (result) observer_after(&books, observer, call, result);
+    else observer_before(&books, observer, call);
+    Object error = hold(s, take_error(&books) ?: Py_None);
+    Py_XDECREF(scope_close(&books, Py_None));
+    METHOD(s, "release", lock);
+    if (error == Py_None || s->failed) return !s->failed;
+    if (PyErr_GivenExceptionMatches(error, PyExc_Exception)) METHOD(s, "report_fault", session, error);
+    else raise_again(s, error);
+    return false;
+}
+
+static bool runs_bare(Scope *s, Object operator, Object call) {
+    Object inputs = GET(s, call, "inputs");
+    for (Py_ssize_t place = 0; place < length(s, inputs); place++)
+        if (!GET_TRUTH(s, GET(s, item(s, inputs, place), "layout"), "is_plain")) return false;
+    return GET_TRUTH(s, operator, "runs_bare");
+}
+
+static Object run_op(Scope *s, Object observer, Object operator, Object call, Object args, Object kwargs) {
+    Object function = runs_bare(s, operator, call) ? GET(s, operator, "call") : NULL;
+    Object result = function ? own(s, PyObject_Call(function, args, kwargs)) : CALL(s, bound.run_with_keys, operator, args, kwargs);
+    Object error = s->failed && PyErr_ExceptionMatches(PyExc_Exception) ? take_error(s) : NULL;
+    if (error) {
+        METHOD(s, "safely", GET(s, observer, "_session"), GET(s, observer, "_after_error"), call);
+        if (!s->failed) raise_again(s, error);
+    }
+    return result;
+}
+
+Object observer_handle(Scope *s, Object observer, Object func, Object args, Object kwargs) {
+    Object session = GET(s, observer, "_session");
+    Object operator = find(s, GET(s, observer, "_operators"), boxed(s, (int64_t)(uintptr_t)func));
+    bool is_usual = operator && PyTuple_CheckExact(args) && PyDict_CheckExact(kwargs) &&
+                    GET_TRUTH(s, operator, "is_ordinary") && GET_TRUTH(s, session, "is_recording");
+    Object call = is_usual ? observer_new_call(s, operator, args, kwargs) : NULL;
+    forgive(s, PyExc_Exception); /* the definition will meet it again, and report it */
+    if (!call) return DEFINITION(s, "handle", observer, func, args, kwargs);
+    if (!keep_books(s, observer, session, call, NULL)) return CALL(s, bound.run_with_keys, operator, args, kwargs);
+    Object before_op = GET(s, session, "before_op");
+    if (before_op != Py_None) CALL(s, before_op, GET(s, operator, "name"));
+    if (s->failed) return NULL;
+    Object result = run_op(s, observer, operator, call, args, kwargs);
+    keep_books(s, observer, session, call, result);
+    return result;
+}

@@ -1,0 +1,53 @@
+/* The twin of `Values._locate` in values.py. */
+#include "twins.h"
+
+static Object layout_of(Scope *s, Object values, Object tensor) {
+    if (!truth(s, get_described(s, tensor, bound.is_cpu)) || truth(s, CALL(s, bound.is_neg, tensor))) return NULL;
+    /* A conjugate view finds the layout of its base, but no complex layout has a plan. */
+    Object dtype = get_described(s, tensor, bound.dtype), shape = get_described(s, tensor, bound.shape);
+    Object key = TUPLE(s, dtype, shape, CALL(s, bound.stride, tensor), Py_True, boxed(s, 0));
+    Object layout = find(s, GET(s, values, "_layouts"), key);
+    return layout && GET(s, layout, "plan") != Py_None ? layout : NULL;
+}
+
+static Object new_storage(Scope *s, Object values, Object memory, Object key) {
+    Object storages = GET(s, values, "_storages"), storage = new_object(s, bound.Storage);
+    Object id = boxed(s, GET_INTEGER(s, values, "_storage_count") + 1);
+    SET(s, values, "_storage_count", id);
+    SET(s, storage, "id", id);
+    SET(s, storage, "version", boxed(s, 0));
+    SET(s, storage, "flags", boxed(s, VALUE_OUTSIDE));
+    SET(s, storage, "stamp", GET(s, values, "_stamp"));
+    SET(s, storage, "values", new_dict(s));
+    SET(s, storage, "earlier", Py_None);
+    SET(s, storage, "names", Py_None);
+    SET(s, storage, "trusted", Py_False);
+    Object forget = CALL(s, bound.partial, GET(s, storages, "pop"), key);
+    SET(s, storage, "watcher", s->failed ? NULL : own(s, PyWeakref_NewRef(memory, forget)));
+    store(s, storages, key, storage);
+    return storage;
+}
+
+static Object storage_of(Scope *s, Object values, Object memory) {
+    Object key = boxed(s, (int64_t)(uintptr_t)memory), storage = find(s, GET(s, values, "_storages"), key);
+    if (!storage) return new_storage(s, values, memory, key);
+    if (GET_INTEGER(s, storage, "stamp") != GET_INTEGER(s, values, "_stamp")) {
+        Object declared = GET(s, storage, "values");
+        SET(s, storage, "stamp", GET(s, values, "_stamp"));
+        if (truth(s, declared)) SET(s, storage, "earlier", declared);
+        SET(s, storage, "values", new_dict(s));
+    }
+    return storage;
+}
+
+bool values_locate(Scope *s, Object values, Object tensor, Location *at) {
+    if (s->failed || !is_plain(tensor) || !is_exactly(values, bound.Values)) return false;
+    at->tensor = tensor;
+    at->memory = CALL(s, bound.untyped_storage, tensor);
+    at->layout = layout_of(s, values, tensor);
+    if (forgive(s, PyExc_RuntimeError) || !at->layout) return false;
+    at->storage = storage_of(s, values, at->memory);
+    at->offset = CALL(s, bound.storage_offset, tensor);
+    at->geometry = TUPLE(s, GET(s, at->layout, "string_id"), at->offset);
+    return !s->failed;
+}

@@ -1,0 +1,83 @@
+"""Puts C twins, from csrc/, in the place of the methods that run for every op.
+
+The Python methods are the definition, and all there is without a compiler. A twin works on the same objects, serves the
+common case, and hands any other to its definition. The first line of each C file says what it mirrors. Change both
+together: tests/capture/test_native_twin.py checks that they write the same tables.
+"""
+
+from functools import partial
+from types import MethodType
+
+import torch
+
+from recorder import stats
+from recorder.capture import arguments, observer
+from recorder.capture.autograd import Autograd, node_counter
+from recorder.capture.calls import Call
+from recorder.capture.dispatch import run_with_keys
+from recorder.capture.forward_ops import ForwardOp
+from recorder.capture.marks import Marks
+from recorder.capture.observer import Observer
+from recorder.capture.operators import Growth
+from recorder.capture.sites import Sites
+from recorder.capture.values import Storage, Value, Values
+from recorder.capture.variables import frames_from
+
+_TWINS: dict[type, tuple[str, ...]] = {
+    Observer: ("handle", "_write_row"),
+    Sites: ("site_of",),
+    Values: ("read", "written", "returned"),
+    Marks: ("add",),
+    Autograd: ("_add_gradients",),
+}
+_TENSOR_MEMBERS = "dtype shape is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage"
+
+
+def _objects_for_c() -> dict[str, object]:
+    named = (Call, Value, Values, Storage, Observer, ForwardOp, torch.Tensor, torch.nn.Parameter)
+    return {
+        **{each.__name__: each for each in named},
+        **{name: getattr(torch._C.TensorBase, name) for name in _TENSOR_MEMBERS.split()},
+        "data_ptr": torch._C.StorageBase.data_ptr,
+        "nbytes": torch._C.StorageBase.nbytes,
+        "partial": partial,
+        "frames_from": frames_from,
+        "run_with_keys": run_with_keys,
+        "ops_per_flush": observer._OPS_PER_FLUSH,
+        "split": arguments.split,
+        "own_keys": dict.fromkeys(arguments._OWN_KEYS),
+        "tensor_key": arguments._TENSOR,
+        "float_key": arguments._FLOAT,
+        "true_key": arguments._TRUE,
+        "false_key": arguments._FALSE,
+        "growth_never": Growth.NEVER,
+        "growth_product": Growth.PRODUCT,
+        "growth_quotient": Growth.QUOTIENT,
+        "node_counter": node_counter,
+        "current_node": observer._current_node,
+        "current_fake_mode": observer._current_fake_mode,
+        "fake": observer._FAKE,
+        "is_grad_enabled": torch.is_grad_enabled,
+    }
+
+
+try:
+    import recorder.capture._twins as _twins
+except ImportError:
+    ENABLED = False
+else:
+    ENABLED = stats.NATIVE
+
+if ENABLED:
+    _twins.bind(_objects_for_c())
+
+
+def use_twins(*parts: object) -> None:
+    """Shadows each part's methods on the part itself, which leaves the definitions in its class."""
+    for part in parts if ENABLED else ():
+        for kind, names in _TWINS.items():
+            for name in names if isinstance(part, kind) else ():
+                if getattr(type(part), name) is getattr(kind, name):
+                    setattr(part, name, MethodType(getattr(_twins, name), part))
+        if isinstance(part, Values):
+            part.look = part.read
