@@ -41,7 +41,8 @@ from recorder.sink import Sink
 from recorder.tracefile.schema import StepFlag, ValueFlag
 
 _MAX_MESSAGES = 20
-_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+# Not a `WeakSet`, whose callback is Python code and swallows a Ctrl-C that lands in it.
+_sessions: "set[weakref.ref[Session]]" = set()
 
 
 class Session:
@@ -79,7 +80,7 @@ class Session:
         self._messages: set[str] = set()
         self._has_warned = False
         self._noted_error: int | None = None  # its id, since its traceback holds the step's tensors
-        _sessions.add(self)
+        _sessions.add(weakref.ref(self, _sessions.discard))
         stats.announce_backend()
         self.safely(self._write_setup)
 
@@ -294,7 +295,7 @@ class Session:
 
 def _stop_in_child() -> None:
     """A forked DataLoader worker inherits the mode and the hooks, and perhaps a lock that no thread will release."""
-    for session in _sessions:
+    for session in filter(None, [reference() for reference in list(_sessions)]):
         session.is_recording, session.is_closed = False, True
         session.lock = RLock()
 
