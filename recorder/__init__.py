@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from recorder.debugging import debug_inf_nan
     from recorder.guarding.harm import BadStep
-    from recorder.messages import RecorderWarning
     from recorder.recording import Recorder, expected, name, record, step
     from recorder.tracefile.errors import TraceError
+    from recorder.tracefile.messages import RecorderWarning
     from recorder.watching.checkpoint import load_state
     from recorder.watching.watcher import watch
 
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "RecorderWarning": "messages",
+    "RecorderWarning": "tracefile.messages",
     "TraceError": "tracefile.errors",
     "debug_inf_nan": "debugging",
     "BadStep": "guarding.harm",

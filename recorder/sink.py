@@ -10,11 +10,11 @@ from typing import Any
 import zstandard
 
 from recorder.capture.rows import Strings, to_json
-from recorder.messages import warn
 from recorder.options import Options
 from recorder.ranks import new_run_id, this_rank
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.journal import JournalWriter
+from recorder.tracefile.messages import warn
 from recorder.tracefile.progress import progress_bar
 from recorder.tracefile.schema import StepFlag
 from recorder.tracefile.seal import seal

@@ -35,9 +35,9 @@ from recorder.capture.sources import Sources
 from recorder.capture.steps import Steps
 from recorder.capture.values import Values
 from recorder.capture.variables import variable_name
-from recorder.messages import warn
 from recorder.options import Options
 from recorder.sink import Sink
+from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import StepFlag, ValueFlag
 
 _MAX_MESSAGES = 20

@@ -3,7 +3,7 @@
 from recorder.capture.session import Session
 from recorder.guarding.debugger import open_debugger
 from recorder.guarding.harm import say
-from recorder.messages import warn
+from recorder.tracefile.messages import warn
 
 
 class Breakpoint:

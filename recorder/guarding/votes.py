@@ -12,8 +12,8 @@ from datetime import timedelta
 from typing import Any
 
 from recorder.guarding.harm import Harm
-from recorder.messages import warn
 from recorder.ranks import Rank, group_store
+from recorder.tracefile.messages import warn
 
 _BAD, _UNFINISHED = 1 << 20, 1 << 40  # a round's counter holds three tallies; the lowest counts arrivals
 _EXCUSED, _LEFT, _LATE = "excused", "left", "late"

@@ -16,10 +16,10 @@ from recorder.capture.layouts import unwrapped
 from recorder.capture.operators import Operator
 from recorder.capture.private import Unobserved
 from recorder.capture.rows import Strings
-from recorder.messages import warn
 from recorder.printing import places
 from recorder.printing.counts import Counts, count, describe_layout
 from recorder.printing.reports import Reports
+from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import OperandFlag
 
 # After their first result, these return work space for their own backward, which may hold anything.
@@ -70,15 +70,17 @@ class Inspector:
 
     def conclude(self, result: object) -> None:
         reports = self._reports
-        with Unobserved():
-            for tensor in _tensors(result):
-                if not reports.found and (counts := count(tensor)):
-                    reports.add(f"--> {counts.label} in the result: {counts.describe(tensor)}")
+        self._safely(self._examine_result, result)
         if self._fault is not None:
             reports.write(f"some ops could not be checked ({self._fault})")
         elif not reports.found:
             exception = ", apart from those above" if reports.mentioned else ""
             reports.write(f"all values stayed finite through {self._op_count:,} ops{exception}")
+
+    def _examine_result(self, result: object) -> None:
+        for tensor in _tensors(result):
+            if not self._reports.found and (counts := count(tensor)):
+                self._reports.add(f"--> {counts.label} in the result: {counts.describe(tensor)}")
 
     def _safely(self, action: Any, *args: Any) -> Any:
         try:

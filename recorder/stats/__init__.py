@@ -1,7 +1,6 @@
 """Tensor to summary. docs/summaries.md defines the numbers; this module chooses who computes them."""
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -10,6 +9,7 @@ import torch
 from recorder.stats import elements, twin
 from recorder.stats.batched import measure_into, new_buffer, read_back
 from recorder.stats.rows import Measurement
+from recorder.tracefile.messages import warn
 
 __all__ = [
     "NATIVE",
@@ -53,11 +53,9 @@ def announce_backend() -> None:
 
 @cache
 def _warn_of_missing_kernel() -> None:
-    warnings.warn(
-        f"nananalyze's C kernel is missing ({_import_error}), so recording CPU tensors is many times slower. "
-        "Reinstall with a C compiler and Python's headers, or set NANANALYZE_NATIVE=0 to silence this.",
-        RuntimeWarning,
-        stacklevel=3,
+    warn(
+        f"the C kernel is missing ({_import_error}), so recording CPU tensors is many times slower. "
+        "Reinstall with a C compiler and Python's headers, or set NANANALYZE_NATIVE=0 to silence this."
     )
 
 

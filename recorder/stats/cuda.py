@@ -3,7 +3,6 @@
 import importlib.util
 import math
 import os
-import warnings
 from typing import Final
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 
 from recorder.stats import rows, twin
 from recorder.stats.patterns import mix
+from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import SUMMARY
 
 _FLOATS: Final = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -42,8 +42,7 @@ class CheckedKernel:
         except Exception as error:  # Triton compiles at run time, which can fail in any way
             self._usable = False
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-            message = f"nananalyze dropped its Triton kernel ({reason}). Plain torch takes over, and is slower."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"dropped the Triton kernel ({reason}). Plain torch takes over, and is slower.")
         return self._usable
 
 

@@ -6,11 +6,9 @@ import json
 import os
 import shutil
 import struct
-import sys
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
@@ -19,6 +17,7 @@ import zstandard
 from recorder.tracefile import files
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.frames import REPEAT, SECTION_SIZES, FrameKind, pack_frame
+from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import NO_ROW, STEP_TABLES, StepFlag
 from recorder.tracefile.tables import preamble
 
@@ -173,9 +172,4 @@ class JournalWriter:
         self.failed = error
         with contextlib.suppress(OSError):
             self._file.close()
-        message = f"nananalyze stopped writing {files.shown(self.path)}: {files.reason(error)}; the run goes on"
-        try:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        except RuntimeWarning:  # warnings are errors here, and an error would end the run
-            with contextlib.suppress(OSError, ValueError):
-                print(message, file=sys.stderr)
+        warn(f"stopped writing {files.shown(self.path)}: {files.reason(error)}; the run goes on")

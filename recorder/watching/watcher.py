@@ -12,9 +12,9 @@ from recorder.guarding.breakpoint import Breakpoint
 from recorder.guarding.debugger import open_debugger
 from recorder.guarding.harm import Announcer, BadStep, Harm, choose_response
 from recorder.guarding.votes import Votes
-from recorder.messages import warn
 from recorder.sink import MAX_BAD_STEPS
 from recorder.tracefile import files
+from recorder.tracefile.messages import warn
 from recorder.watching import explanations
 from recorder.watching.batch import Batch, positional_names
 from recorder.watching.checkpoint import save_state

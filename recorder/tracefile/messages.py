@@ -1,10 +1,11 @@
-"""How the recorder speaks to the user while their training runs."""
+"""How the recorder speaks to the user while their training runs. It lives here because the journal warns too."""
 
 import sys
 import warnings
+from contextlib import suppress
 
 
-class RecorderWarning(UserWarning):
+class RecorderWarning(RuntimeWarning):
     """The recorder could not do all that it was asked. Training is not affected."""
 
 
@@ -12,4 +13,5 @@ def warn(message: str) -> None:
     try:
         warnings.warn(f"nananalyze: {message}", RecorderWarning, stacklevel=2)
     except RecorderWarning as warning:  # `-W error` must not turn a fault of ours into the end of the run
-        print(warning, file=sys.stderr)
+        with suppress(OSError, ValueError):
+            print(warning, file=sys.stderr)
