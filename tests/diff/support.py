@@ -1,9 +1,11 @@
 """Records pairs of small runs and compares them."""
 
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 import recorder
+from analyzer.commands import main
 from analyzer.findings.diff import diff
 from analyzer.run import Run
 
@@ -31,6 +33,10 @@ def record_pair(build, folder, steps=2, seed=0, **options):
 def compare(*paths, **options):
     with Run(paths[:1]) as a, Run(paths[1:]) as b:
         return diff(a, b, **options)
+
+
+def run_diff(*arguments):
+    return CliRunner().invoke(main, ["diff", *map(str, arguments)])
 
 
 def train(model, loss_of, optimizer=None, dtype=None, before_update=None):

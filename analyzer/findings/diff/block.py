@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from analyzer.findings.diff.arrays import Array, group_max, look_up, mapped, spread, starts_of, token
+from analyzer.findings.diff.arrays import Array, group_max, look_up, mapped, spread, starts_of
 from analyzer.findings.diff.operators import Trait, scratch_mask, traits_of
 from analyzer.findings.diff.values import Rows, Values
 from analyzer.model import Mark, Op, Value, own_frame
@@ -32,10 +32,10 @@ class Block:
         self.mark_value = rows.reference("marks", "value", "values")
         self.mark_role = rows.column("marks", "role")
         self.mark_step = rows.steps("marks")
-        self._read_operands()
-        self._follow_copies()
+        self._follow_copies(self._read_operands())
 
-    def _read_operands(self) -> None:
+    def _read_operands(self) -> Array:
+        """Returns, for each value, the output that last wrote its storage, or -1."""
         inputs = self.rows.column("ops", "inputs")
         owner, place = spread(inputs + self.rows.column("ops", "outputs"))
         value = self.rows.column("operands", "value") + self.rows.starts("values")[self.op_step][owner]
@@ -53,15 +53,16 @@ class Block:
         self.writer = np.full(len(self.values.row), -1, np.int32)
         self.writer[value[made]] = owner[made]
 
-        storage = token(self.rows.column("values", "storage"), self.rows.column("values", "version"))
-        self._written_as = np.append(look_up(storage[value[made]], value[made], storage), np.int32(-1))
-        self._written_as[value[made]] = value[made]
+        storage = self.rows.column("values", "storage") << 32 | self.rows.column("values", "version")
+        written_as = np.append(look_up(storage[value[made]], value[made], storage), np.int32(-1))
+        written_as[value[made]] = value[made]
         scratch = mapped(self.operator, lambda one: scratch_mask(self.texts.operator(one)), np.int32)[owner[made]]
         ignored = np.zeros(len(self.writer), bool)
         ignored[value[made][scratch >> slot[made].clip(max=30) & 1 == 1]] = True
-        self.values.row[ignored[self._written_as]] = -1
+        self.values.row[ignored[written_as]] = -1
+        return written_as
 
-    def _follow_copies(self) -> None:
+    def _follow_copies(self, written_as: Array) -> None:
         ops = np.arange(self.op_count)
         copied, copy = self.first_read(ops), self.first_write(ops)
         eps = self.values.eps
@@ -73,8 +74,8 @@ class Block:
         copy_of = np.full(len(eps), -1, np.int32)
         copy_of[copy[copies]] = copied[copies]
         copy_of[-1] = -1
-        self.copy_of = copy_of[self._written_as]
-        self.root = np.where(self.copy_of < 0, np.arange(len(eps), dtype=np.int32), self.copy_of)
+        copy_of = copy_of[written_as]
+        self.root = np.where(copy_of < 0, np.arange(len(eps), dtype=np.int32), copy_of)
         self.path_eps = np.maximum(eps, eps[self.root])  # of the coarsest dtype that the elements passed through
         for _ in range(32):  # each round doubles the length of the chains that are resolved
             further = self.root[self.root]
@@ -82,7 +83,7 @@ class Block:
             if (further == self.root).all():
                 break
             self.root = further
-        self.source = self._written_as[self.root]
+        self.source = written_as[self.root]
         self.source[~np.append(self.computes, False)[self.writer[self.source]]] = -1
         self.is_read = np.zeros(len(eps), bool)
         counted = np.append(self.computes, np.ones(len(self.mark_value), bool))

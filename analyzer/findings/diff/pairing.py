@@ -127,11 +127,12 @@ class Pairing:
     def _bound_inputs(self) -> None:
         (a, b), inputs = self.blocks, self.inputs
         ours, theirs = a.source[inputs.a], b.source[inputs.b]
-        self.wired = (ours >= 0) & (self.twin[0][ours] == theirs) & (theirs >= 0)
-        self.given = (ours < 0) & (theirs < 0)
         self.in_order = a.values.frame[inputs.a] == b.values.frame[inputs.b]
+        self.wired = (ours >= 0) & (self.twin[0][ours] == theirs) & (theirs >= 0)
+        self._rewire(np.flatnonzero(~self.wired & (ours >= 0) & (theirs >= 0)))
+        self.given = (ours < 0) & (theirs < 0)
         earlier = self.given & ~(a.is_outside(inputs.a) & b.is_outside(inputs.b)) & (self.carried > 0)
-        inherited = np.where(self.wired, self.error[0][ours], np.float32(self.carried) * earlier)
+        inherited = np.where(self.wired, np.fmax(self.error[0][ours], self.error[1][theirs]), np.float32(self.carried) * earlier)
         inputs.allowed[:] = self.tolerance.bound(GAIN * inherited + rounding(inputs.eps, inputs.scale), inputs.scale)
         self.input_error = np.maximum(inputs.distance.clip(max=1), inherited * ~earlier)
         self.altered = np.zeros(len(ours), bool)
@@ -143,6 +144,15 @@ class Pairing:
         self.loud = (inputs.distance > inputs.allowed) | self.altered
         for side in (0, 1):
             self._settle(~self.loud & ~self.wired & self.in_order, side)
+
+    def _rewire(self, rows: Array) -> None:
+        """An extra op that gave back the very bits of a paired result, as `x * 1` does, passes that result on."""
+        sources = self.a.source[self.inputs.a[rows]], self.b.source[self.inputs.b[rows]]
+        for side, block in enumerate(self.blocks):
+            before, after = self.twin[1 - side][sources[1 - side]], sources[side]
+            extra = (before >= 0) & (self.twin[side][after] < 0) & (block.values.row[after] >= 0)
+            near = (self.inputs.distance[rows] < GROSS) & self.in_order[rows]
+            self.wired[rows] |= extra & near & ~block.values.unequal(before, block.values, after)
 
     def _settle(self, quiet: Array, side: int) -> None:
         """Note the error of those results of unpaired ops that a later pair found to agree, whole."""

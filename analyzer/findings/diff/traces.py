@@ -56,6 +56,7 @@ class TraceComparison:
 
     def _compare(self, span: list[steps.StepPair]) -> None:
         a, b = steps.read_blocks(self.a, self.b, span)
+        self.by_step += growth.by_step(a, b)
         pairing = Pairing(a, b, self.tolerance, self.carried, self.tf32)
         self.ops += a.op_count + b.op_count
         self.steps += int(np.count_nonzero(a.rows.flags & int(StepFlag.TAIL) == 0))
@@ -75,7 +76,6 @@ class TraceComparison:
             self.by_module = growth.by_module(pairing, shown.pair)
         partings = [Explainer(pairing, suspect).explain() if suspect else None, self._raised_in_one(span)]
         self.first = min(filter(None, partings), key=lambda parting: parting.step, default=None)
-        self.by_step += growth.by_step(a, b)
         self.carried = max(self.carried, _largest_error(judge))
 
     def _raised_in_one(self, span: list[steps.StepPair]) -> Parting | None:
