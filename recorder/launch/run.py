@@ -10,6 +10,7 @@ import shlex
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -82,6 +83,13 @@ class Launch:
         if threading.current_thread() is not threading.main_thread():
             self._why_no_trace = "torch was first imported on another thread; import it at the top of the script"
             return
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        if loading := [frame for frame in frames if _is_loading_the_recorder(frame)]:
+            _when_returned(loading[-1], self._open_recorder)
+        else:
+            self._open_recorder()
+
+    def _open_recorder(self) -> None:
         from recorder import active
         from recorder.recording import Recorder
 
@@ -123,6 +131,22 @@ class Launch:
             if self._was_idle:
                 _say("no training step ran in this process's main thread; processes that it starts are not recorded")
             _say(f"recorded to {path}\nnext: nananalyze first-bad {shlex.quote(path)}")
+
+
+def _is_loading_the_recorder(frame: FrameType) -> bool:
+    """After `from recorder import name` it is a half-loaded module of ours that imports torch."""
+    return frame.f_code.co_name == "<module>" and str(frame.f_globals.get("__name__")).startswith("recorder.")
+
+
+def _when_returned(awaited: FrameType, action: Callable[[], None]) -> None:
+    previous = sys.getprofile()
+
+    def notice(frame: FrameType, event: str, argument: object) -> None:
+        if frame is awaited and event == "return":
+            sys.setprofile(previous)
+            action()
+
+    sys.setprofile(notice)
 
 
 def _check_files(request: Request) -> None:

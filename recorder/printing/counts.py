@@ -11,6 +11,10 @@ from recorder.capture.layouts import shape_of, unwrapped
 _unpack_counts = struct.Struct("<3q").unpack_from
 
 
+class NotMeasuredError(Exception):
+    """A tensor whose elements cannot be read must not pass for finite."""
+
+
 class Counts(NamedTuple):
     nan: int = 0
     pos_inf: int = 0
@@ -35,9 +39,13 @@ class Counts(NamedTuple):
 
 def count(tensor: torch.Tensor) -> Counts:
     """Call inside `Unobserved`."""
-    can_hold_any = tensor.is_floating_point() or tensor.is_complex()
-    measurement = stats.measure(unwrapped(tensor)) if can_hold_any else None
-    return Counts(*_unpack_counts(measurement[0])) if measurement else Counts()
+    if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
+        return Counts()
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    if (measurement := stats.measure(unwrapped(tensor))) is None:
+        raise NotMeasuredError(f"cannot read a {type(tensor).__name__} of {describe_layout(tensor)}")
+    return Counts(*_unpack_counts(measurement[0]))
 
 
 def describe_layout(tensor: torch.Tensor) -> str:

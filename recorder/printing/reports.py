@@ -1,14 +1,16 @@
 """Prints findings. One inside a backward node waits for what the node emits, since many make a nan and discard it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TextIO
 
 import torch
 
 from recorder.capture.private import Unobserved, never_compiled
-from recorder.printing.counts import count
+from recorder.printing.counts import NotMeasuredError, count
+
+_autograd: Any = torch.autograd
 
 
 class Reports:
@@ -18,7 +20,7 @@ class Reports:
         self._hooks: dict[Any, Any] = {}  # of the nodes that have yet to return
         self._waiting: list[tuple[Any, str]] = []
         self.found = 0
-        self.mentioned = 0
+        self.mentioned: set[str] = set()
 
     @property
     def is_over(self) -> bool:
@@ -28,9 +30,10 @@ class Reports:
         print(text.rstrip("\n"), file=self._file, flush=hasattr(self._file, "flush"))
 
     def mention(self, text: str) -> None:
-        """For what does not count as the first inf or nan."""
-        self.mentioned += 1
-        self.write(text)
+        """For what does not count as the first inf or nan. Every layer makes the same mask, so it is said once."""
+        if text not in self.mentioned:
+            self.mentioned.add(text)
+            self.write(text)
 
     def add(self, text: str, node: Any = None) -> None:
         if node in self._hooks:
@@ -41,18 +44,18 @@ class Reports:
 
     @contextmanager
     def judging_nodes(self) -> Iterator[None]:
-        run_engine = torch.autograd._engine_run_backward
+        run_engine = _autograd._engine_run_backward
 
         @never_compiled
         def run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
             self._hook_graph([each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in t_outputs])
             return run_engine(t_outputs, *args, **kwargs)
 
-        torch.autograd._engine_run_backward = run_backward
+        _autograd._engine_run_backward = run_backward
         try:
             yield
         finally:
-            torch.autograd._engine_run_backward = run_engine
+            _autograd._engine_run_backward = run_engine
             while self._hooks:
                 self._hooks.popitem()[1].remove()
             self._release_waiting()  # their node raised
@@ -70,7 +73,8 @@ class Reports:
             hook.remove()
         if not self._waiting:
             return
-        with Unobserved():
+        is_bad = True
+        with Unobserved(), suppress(NotMeasuredError):
             is_bad = any(count(gradient) for gradient in emitted if gradient is not None)
         if is_bad:
             self._release_waiting()

@@ -145,6 +145,17 @@ def test_it_sees_inside_compiled_code():
     assert findings(output_of(lambda: compiled(torch.zeros(2)))) == ["inf in aten.log.default"]
 
 
+def test_it_sees_inside_function_transforms():
+    slopes = torch.vmap(torch.func.grad(lambda x: x.sqrt().sum()))
+    assert findings(output_of(lambda: slopes(torch.zeros(2, 2)))) == ["inf in aten.div.Tensor"]
+
+
+def test_a_tensor_that_cannot_be_read_does_not_pass_for_finite():
+    with pytest.warns(recorder.RecorderWarning, match="could not check"):
+        text = output_of(lambda: torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    assert text.startswith("some ops could not be checked")
+
+
 def test_it_runs_inside_a_recording(tmp_path):
     file = io.StringIO()
     recorder.record(lambda: recorder.debug_inf_nan(overflow_then_divide, file=file), tmp_path / "run.h5")

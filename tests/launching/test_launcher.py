@@ -104,6 +104,7 @@ if __name__ == "__main__":
     [("signal.SIG_DFL", -signal.SIGTERM, [3, 4]), ("lambda *_: stop.append(1)", 3, [2, 3, 5, 6])],
 )
 def test_sigterm_saves_what_is_held(tmp_path, handler, status, steps):
+    before = "from recorder import name\n"  # so it is a module of the recorder that first imports torch
     after = f"""
 import signal, time
 stop = []
@@ -116,7 +117,7 @@ while not stop:
 step(), step()
 raise SystemExit(3)
 """
-    (tmp_path / "train.py").write_text(TRAIN + after)
+    (tmp_path / "train.py").write_text(before + TRAIN + after)
     with start_python(tmp_path, "-m", "recorder", "--keep-last", "2", "train.py") as process:
         assert process.stdout.readline() == "ready\n"
         process.terminate()
