@@ -6,6 +6,7 @@ Notes of a step (`op` is the op's index, or for the last four how many ops had r
     generator  data: the generator's state before the op
     map        value; data: for nan, inf and -inf in turn, a packed bit per element
     route      data: int64 rows of (output position, input, input position) for moved non-finite elements
+    collective group, ranks, sequence: the first and the last are the same on all of those ranks
     update     optimizer, type, groups: [{lr, ...}]
     scaler     scale, skipped
     name       name, value, requires_grad, leaf, sequence and slot of its grad_fn

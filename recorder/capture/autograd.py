@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from threading import get_ident
@@ -12,6 +13,7 @@ import torch
 from recorder.capture.forward_ops import ForwardOp, ForwardOps
 from recorder.capture.private import never_compiled
 from recorder.capture.rows import packer
+from recorder.capture.sharding import gathered_parameters
 from recorder.capture.sites import PHASE_MARKERS
 from recorder.capture.variables import variable_name
 from recorder.tracefile.schema import NO_ROW, NO_TEXT, MarkFlag, Phase, Role
@@ -164,8 +166,18 @@ class Autograd:
         self._handles, self._leaves, self.nodes = [], [], {}
         return leaves
 
+    def _name_gathered_parameters(self, leaves: list[torch.Tensor]) -> None:
+        session, values = self._session, self._session.values
+        if not all(values.storage_of(leaf).names for leaf in leaves):
+            names = {id(tensor): name for _, name, tensor in session.modules.tensors()}
+            for gathered, shard in gathered_parameters(root for root, _, _ in session.modules._live_roots()):
+                if id(shard) in names:
+                    values.give_name(gathered, session.strings.id_of(f"{names[id(shard)]} (gathered)"))
+
     def _mark_gradients(self, leaves: list[torch.Tensor]) -> None:
         session = self._session
+        if "torch.distributed.fsdp" in sys.modules and not self.depth:
+            self._name_gathered_parameters(leaves)
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
             name = session.values.name_of(session.values.read(leaf, False))
             if not name and (name := session.strings.id_of(variable_name(leaf))):

@@ -74,7 +74,9 @@ class _HeldCall(Call):
 class BatchedEvidence(Evidence):
     _values: BatchedValues
 
-    def __init__(self, rows: Rows, values: BatchedValues, options: Options, report_remark: Callable[[str], None]) -> None:
+    def __init__(
+        self, rows: Rows, values: BatchedValues, options: Options, report_remark: Callable[[str], None]
+    ) -> None:
         super().__init__(rows, values, options, report_remark)
         self.has_requests = True  # any op may turn out to be bad, so each is shown to `examine`
         self._placeholder = torch.empty(0, device="meta")

@@ -85,7 +85,11 @@ def every_collective(recording):
 
     with recording():
         summed, spread, paired, reduced = mine(), mine(), mine(), mine()
-        gathered, flat, shard, exchanged, passed, dealt = ([mine() for _ in range(WORLD)], mine(9), *map(mine, [1, 3, 3, 3]))
+        gathered, flat, shard, exchanged, passed, dealt = (
+            [mine() for _ in range(WORLD)],
+            mine(9),
+            *map(mine, [1, 3, 3, 3]),
+        )
         work = dist.all_reduce(summed, async_op=True)
         recorder.name(mine(), "unrelated")
         work.wait()

@@ -22,7 +22,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     environment = {**os.environ, "PYTHONPATH": str(SCRIPT.parents[2]), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     environment["MALLOC_PERTURB_"] = "256"  # glibc fills new memory with nan, so reading a result too early shows
-    done = subprocess.run([sys.executable, SCRIPT, folder], env=environment, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [sys.executable, SCRIPT, folder], env=environment, capture_output=True, text=True, timeout=600
+    )
     assert done.stdout.strip() == "[0, -9, 0]", done.stderr
     return folder
 
@@ -102,6 +104,13 @@ def test_every_collective_is_found_on_all_of_its_ranks(folder, name):
             assert "collective" in op.operator.traits
             assert all(value.flags & ValueFlag.PENDING for value in op.outputs)
             assert all(value.summary for value in contributions(op))
+
+
+def test_gathered_parameters_are_named_after_their_shards(folder):
+    with Run([folder / "fsdp.h5"]) as run:
+        first_layer = next(op for op in ops_of(run.trace(0).step(1)) if op.operator.name == "aten.addmm.default")
+
+    assert first_layer.inputs[0].name == "0.bias (gathered)"
 
 
 def test_only_what_a_rank_sends_is_read(folder):

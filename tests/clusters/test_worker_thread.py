@@ -28,7 +28,9 @@ class Nested(torch.autograd.Function):
 
 
 def nested(depth, action):
-    Nested.apply(torch.ones((), requires_grad=True), lambda: nested(depth - 1, action) if depth else action()).backward()
+    Nested.apply(
+        torch.ones((), requires_grad=True), lambda: nested(depth - 1, action) if depth else action()
+    ).backward()
 
 
 class Curve(nn.Module):
