@@ -21,7 +21,8 @@ from recorder.tracefile.schema import NO_ROW, NO_TEXT, MarkFlag, Phase, Role
 if TYPE_CHECKING:
     from recorder.capture.session import Session
 
-node_counter = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+node_counter = torch._C._autograd._get_sequence_nr
+_autograd: Any = torch.autograd
 _pack_node, _pack_edge, _pack_gradient = packer("nodes"), packer("edges"), packer("gradients")
 _THREAD = "nananalyze_thread"
 _UNKNOWN_MAKER = ForwardOp(0, NO_ROW, NO_TEXT, NO_TEXT)
@@ -44,17 +45,17 @@ class Autograd:
         self.forward_ops: dict[int, ForwardOps] = {}  # by thread
         self._handles: list[Any] = []
         self._leaves: list[torch.Tensor] = []
-        self._run_engine = torch.autograd._engine_run_backward
+        self._run_engine = _autograd._engine_run_backward
 
     def install(self) -> None:
         # No public hook sees the roots of every backward pass.
         self.forward_ops = {get_ident(): ForwardOps(node_counter())}
-        self._run_engine = torch.autograd._engine_run_backward
-        torch.autograd._engine_run_backward = self._run_backward
+        self._run_engine = _autograd._engine_run_backward
+        _autograd._engine_run_backward = self._run_backward
 
     def remove(self) -> None:
-        if torch.autograd._engine_run_backward == self._run_backward:  # unless another patch has wrapped this one
-            torch.autograd._engine_run_backward = self._run_engine
+        if _autograd._engine_run_backward == self._run_backward:  # unless another patch has wrapped this one
+            _autograd._engine_run_backward = self._run_engine
 
     def end_step(self) -> None:
         for table in self.forward_ops.values():

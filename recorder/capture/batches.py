@@ -76,8 +76,9 @@ class BatchedValues(Values):
     def settle(self) -> None:
         """The only place where the recorder waits for a device."""
         followups, self._followups, self._waiting = self._followups, [], {}
+        followups[:0] = [partial(self._read_back, queue) for queue in self._queues.values()]
         with Unobserved():
-            for action in (*(partial(self._read_back, queue) for queue in self._queues.values()), *followups):
+            for action in followups:
                 try:
                     action()
                 except Exception as error:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from recorder.capture.calls import Call
+from recorder.capture.deliveries import Deliveries
 from recorder.capture.dispatch import run_with_keys
 from recorder.capture.groups import Sequences, group_of
 from recorder.capture.operators import Growth, Operator
-from recorder.capture.private import never_compiled
 from recorder.capture.rows import Strings
 from recorder.capture.values import Value
 from recorder.capture.whole_ops import arguments_by_name, tensors_in, write_op
@@ -49,21 +49,10 @@ class Collectives:
         self._session = session
         self._operators: dict[tuple[int, bool], Collective] = {}
         self._sequences = Sequences()
-        self._plain_wait: Any = None
+        self._deliveries = Deliveries()
 
     def remove(self) -> None:
-        if self._plain_wait is not None:
-            torch.distributed.Work.wait, self._plain_wait = self._plain_wait, None  # type: ignore[method-assign]
-
-    def _hide_deliveries(self) -> None:
-        """gloo finishes a reduce-scatter inside `wait`, by copying from a buffer whose making no op showed."""
-        mode, plain_wait = self._session.mode, vars(torch.distributed.Work)["wait"]
-
-        def wait(*args: Any, **kwargs: Any) -> Any:
-            with mode.replaced_by(None):
-                return plain_wait(*args, **kwargs)
-
-        torch.distributed.Work.wait, self._plain_wait = never_compiled(wait), plain_wait  # type: ignore[method-assign]
+        self._deliveries.remove()
 
     def handle(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self._session
@@ -109,8 +98,8 @@ class Collectives:
             write_op(session, call, [(values.written(shard), True), (values.read(buffer, False), False)])
             return
         values.look = self._look
-        if self._plain_wait is None and "reduce_scatter" in call.operator.family and call.tensors[0].is_cpu:
-            self._hide_deliveries()
+        if any(tensor.is_cpu for tensor in call.tensors):
+            self._deliveries.install(session.mode)
         inputs = set(map(id, call.tensors))
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in inputs]
         targets = [*_overwritten(call), *(made if call.operator.family not in ("isend", "batch_p2p_ops") else ())]

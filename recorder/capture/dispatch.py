@@ -31,7 +31,7 @@ class Mode(TorchDispatchMode):
         return False  # `never_compiled` does the same without a wrapper on every op
 
     def __init__(self, handler: Handler) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
 
     def is_active(self) -> bool:
@@ -42,7 +42,7 @@ class Mode(TorchDispatchMode):
         modes = _get_current_dispatch_mode_stack()
         if self in modes:
             later = [_pop_mode() for _ in modes[modes.index(self) + 1 :]]
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             for mode in reversed(later):
                 _push_mode(mode)
 
@@ -51,6 +51,15 @@ class Mode(TorchDispatchMode):
         """Another mode, or none, takes this one's place in the stack."""
         modes = _get_current_dispatch_mode_stack()
         _set_stack([other if mode is self else mode for mode in modes])
+        try:
+            yield
+        finally:
+            _set_stack(modes)
+
+    @contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        modes = _get_current_dispatch_mode_stack()
+        _set_stack(modes if self in modes else [*modes, self])
         try:
             yield
         finally:

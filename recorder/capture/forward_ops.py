@@ -8,7 +8,7 @@ _ENTRIES_KEPT = 8192  # beyond the last step's, for graphs that live through sev
 
 class ForwardOp(NamedTuple):
     step: int
-    index: int
+    index: int  # type: ignore[assignment]
     stack_id: int
     module_id: int
 

@@ -16,7 +16,7 @@ def group_of(given: dict[str, Any]) -> Any:
     """The process group among a collective's arguments."""
     group = given.get("process_group", given.get("group_name"))
     if isinstance(group, str):
-        return torch._C._distributed_c10d._resolve_process_group(group)
+        return torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 

@@ -85,7 +85,7 @@ class Observer:
     def _before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         session, call = self._session, Call()
         call.operator, call.args, call.kwargs, call.counter = operator, args, kwargs, node_counter()
-        call.tensors = tensors = []
+        tensors = call.tensors = list[torch.Tensor]()
         call.scalars = []
         key = split((*args, *kwargs.values()) if kwargs else args, tensors, call.scalars)
         if _current_fake_mode(_FAKE) is not None or FakeTensor in map(type, tensors):
@@ -104,7 +104,7 @@ class Observer:
             call.module_id = session.sites.module_of(sys._getframe(_CALLER_DEPTH + site.module_depth), site)
 
         read = session.values.read
-        call.inputs = [read(tensor, access & _READ) for tensor, access in zip(tensors, form.access, strict=True)]
+        call.inputs = [read(each, access & _READ != 0) for each, access in zip(tensors, form.access, strict=True)]
         call.originals = session.evidence.copy_originals(call) if form.written else None
         call.generator_state = _generator_state(call) if operator.is_random else None
         return call

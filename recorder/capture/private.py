@@ -36,7 +36,7 @@ def never_compiled(function: Function) -> Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
         return function
-    disabled: Function = torch._disable_dynamo(function)
+    disabled: Function = torch._disable_dynamo(function)  # type: ignore[attr-defined, assignment]
     return disabled
 
 

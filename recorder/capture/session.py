@@ -117,7 +117,7 @@ class Session:
         self.cuda_graphs.install()
         if self.options.eager:
             self._stance = torch.compiler.set_stance("force_eager")
-        self.mode.__enter__()
+        self.mode.__enter__()  # type: ignore[no-untyped-call]
         self.is_recording = True
 
     def detach(self) -> None:

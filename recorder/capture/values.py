@@ -21,7 +21,8 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OUTSIDE, _UNWRITTEN, _REORDERED = int(ValueFlag.OUTSIDE), int(ValueFlag.UNWRITTEN), int(ValueFlag.REORDERED)
 _ROW = STEP_TABLES["values"]
 _NAME_AND_FLAGS = struct.Struct("<IB")  # the end of a row
-_SAMPLES_START = (SUMMARY.fields or {})["sample0"][1]
+_FIELDS: Any = SUMMARY.fields
+_SAMPLES_START = _FIELDS["sample0"][1]
 _NO_SAMPLES = struct.pack("<d", float("nan")) * ((SUMMARY.itemsize - _SAMPLES_START) // 8)
 _pack_value = packer("values")
 _pack_index = struct.Struct("<i").pack
@@ -302,8 +303,8 @@ class Values:
         return value
 
 
-_COUNTS = slice(0, (SUMMARY.fields or {})["min"][1])
-_FINGERPRINT = slice((SUMMARY.fields or {})["fingerprint"][1], (SUMMARY.fields or {})["projection0"][1])
+_COUNTS = slice(0, _FIELDS["min"][1])
+_FINGERPRINT = slice(_FIELDS["fingerprint"][1], _FIELDS["projection0"][1])
 
 
 def _agree(now: Measurement | None, before: Measurement | None, *, ordered: bool) -> bool:

@@ -36,8 +36,8 @@ def counts_of(value: Value) -> tuple[int, ...]:
 
 def numbers_of(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in a dtype that every comparison takes."""
-    tensor = unwrapped(tensor)
-    return tensor if tensor.dtype in _COMPARABLE else tensor.float()
+    plain: torch.Tensor = unwrapped(tensor)
+    return plain if plain.dtype in _COMPARABLE else plain.float()
 
 
 def only_carries(call: Call, output: int) -> bool:
@@ -74,6 +74,7 @@ def witnesses(call: Call, output: int) -> Iterator[dict[str, Any]]:
     for (kind, test), total in zip(KIND_TESTS.items(), counts_of(call.outputs[output]), strict=True):
         for position, count in _examples(test(result), total, mixed) if total else ():
             index = tuple(map(int, np.unravel_index(position, tuple(result.shape))))
+            seen: list[dict[str, Any]]
             if pointwise:
                 seen = [{"input": place, "number": _number_at(tensor, index)} for place, tensor in operands.items()]
             else:

@@ -17,6 +17,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -36,6 +37,13 @@ class Gate(nn.Module):
 
 def ddp(model, **options):
     return nn.parallel.DistributedDataParallel(model, **options)
+
+
+def compressed_ddp(model):
+    """Its hook writes the result back on gloo's own thread."""
+    wrapped = ddp(model)
+    wrapped.register_comm_hook(None, fp16_compress_hook)
+    return wrapped
 
 
 def fsdp(model):
@@ -157,6 +165,8 @@ SCENARIOS = {
     "ddp_fault": partial(train, ddp, faulty=True),
     "ddp_views": partial(train, partial(ddp, gradient_as_bucket_view=True)),
     "ddp_views_fault": partial(train, partial(ddp, gradient_as_bucket_view=True), faulty=True),
+    "compressed": partial(train, compressed_ddp),
+    "compressed_fault": partial(train, compressed_ddp, faulty=True),
     "fsdp": partial(train, fsdp),
     "fsdp_fault": partial(train, fsdp, faulty=True),
     "tensor_parallel": partial(train, tensor_parallel),

@@ -13,8 +13,8 @@ from recorder.tracefile.schema import OperandFlag, ValueFlag
 from tests.clusters.support import analyse, ops_of
 
 SCRIPT = Path(__file__).with_name("ranks.py")
-HEALTHY = ["ddp", "ddp_views", "fsdp", "tensor_parallel", "fsdp_batched", "every_collective"]
-FAULTY = [f"{name}_fault" for name in HEALTHY[:4]] + ["ddp_views_fault_batched", "fsdp_fault_batched"]
+HEALTHY = ["ddp", "ddp_views", "fsdp", "tensor_parallel", "compressed", "fsdp_batched", "every_collective"]
+FAULTY = [f"{name}_fault" for name in HEALTHY[:5]] + ["ddp_views_fault_batched", "fsdp_fault_batched"]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,48 @@
+"""The ops that gloo runs when a result arrives: its own are hidden, and the program's are shown."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from recorder.capture.dispatch import Mode
+from recorder.capture.private import never_compiled
+
+
+class Deliveries:
+    def __init__(self) -> None:
+        self._originals: list[tuple[type, str, Any]] = []
+
+    def install(self, mode: Mode) -> None:
+        if not self._originals:
+            for owner, name, wrap in ((torch.distributed.Work, "wait", _unseen), (torch._C.Future, "then", _seen)):
+                original = vars(owner)[name]
+                self._originals.append((owner, name, original))
+                setattr(owner, name, never_compiled(wrap(original, mode)))
+
+    def remove(self) -> None:
+        while self._originals:
+            setattr(*self._originals.pop())
+
+
+def _unseen(wait: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
+    """A reduce-scatter ends inside `wait`, with a copy from a buffer whose making no op showed."""
+
+    def wait_unseen(*args: Any, **kwargs: Any) -> Any:
+        with mode.replaced_by(None):
+            return wait(*args, **kwargs)
+
+    return wait_unseen
+
+
+def _seen(then: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
+    """A callback, such as that of a DDP communication hook, runs on gloo's thread, which has no mode."""
+
+    def then_seen(future: Any, callback: Callable[[Any], Any]) -> Any:
+        def call_back(done: Any) -> Any:
+            with mode.on_this_thread():
+                return callback(done)
+
+        return then(future, call_back if mode.is_active() else callback)
+
+    return then_seen
