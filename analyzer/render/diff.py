@@ -21,7 +21,7 @@ _SOURCE_LINES_SHOWN = 16
 _REMEDIES = {
     "input": "give both runs the same weights and batches: seed before building the model and the loader",
     "rng": "seed both runs alike, and look for code that draws numbers in only one",
-    "kernel": "compare the set-ups; `torch.use_deterministic_algorithms(True)` rules out nondeterministic kernels",
+    "kernel": "try `torch.use_deterministic_algorithms(True)`, and look for writes to its inputs from outside torch",
 }
 
 
@@ -224,6 +224,8 @@ def _advice(diff: Diff, first: Parting) -> Iterator[Text]:
     values = [value for value in (first.values.a, first.values.b) if value] if first.values else []
     if first.reason == "kernel" and len({value.dtype for value in values}) > 1:
         yield labelled("help", "compute this line in the wider dtype")
+    elif first.a and "collective" in first.a.operator.traits:
+        yield labelled("help", "compare all ranks of both runs, to find the one that sent it")
     elif first.reason in _REMEDIES and not diff.replicas:
         yield labelled("help", _REMEDIES[first.reason])
     if op := first.b or first.a:

@@ -464,10 +464,11 @@ def update_written_out(changed):
     def step():
         model.zero_grad()
         model(x).square().mean().backward()
-        if not changed:
-            return optimizer.step()
-        for parameter in model.parameters():
-            parameter.data -= 0.05 * parameter.grad
+        if changed:
+            for parameter in model.parameters():
+                parameter.data -= 0.05 * parameter.grad
+        else:
+            optimizer.step()
 
     return step
 

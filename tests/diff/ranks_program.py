@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import recorder
 
@@ -35,15 +36,21 @@ def record(folder, rank, name):
     recorder.record(step, folder / f"{name}.h5", steps=3)
 
 
+def record_sharded(folder):
+    model = fully_shard(nn.Linear(8, 8))
+    recorder.record(lambda: model(torch.randn(4, 8)).sum().backward(), folder / "sharded.h5")
+
+
 def work(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for name in ("healthy", "again", "gain", "rate", "start", "unsynced"):
         record(folder, rank, name)
+    record_sharded(folder)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # noqa: F401  (slow, so imported once before the fork)
+    import torch._dynamo
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), nprocs=2, start_method="fork")

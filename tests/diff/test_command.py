@@ -29,7 +29,13 @@ def test_close_names_the_first_bitwise_difference_and_the_growth(rounded):
 
 @pytest.mark.parametrize(
     ("options", "status"),
-    [((), 0), (("--exact",), 1), (("--rtol", "1e-5"), 1), (("--atol", "1e-6"), 1), (("--rtol", "0.5", "--atol", "1"), 0)],
+    [
+        ((), 0),
+        (("--exact",), 1),
+        (("--rtol", "1e-5"), 1),
+        (("--atol", "1e-6"), 1),
+        (("--rtol", "0.5", "--atol", "1"), 0),
+    ],
 )
 def test_tolerance_options(rounded, options, status):
     result = run_diff(*rounded, "--json", *options)
@@ -107,10 +113,14 @@ def test_a_cut_trace_is_never_the_same(tmp_path):
 
 
 def test_only_one_run_raises(tmp_path):
-    x = torch.randn(4, 4)
-    recorder.record(lambda: x.tanh() @ x, tmp_path / "a.h5")
+    def step(fails):
+        torch.ones(4).tanh()
+        if fails:
+            raise RuntimeError("out of memory")
+
+    recorder.record(lambda: step(False), tmp_path / "a.h5")
     with pytest.raises(RuntimeError):
-        recorder.record(lambda: x.tanh() @ x[:3], tmp_path / "b.h5")
+        recorder.record(lambda: step(True), tmp_path / "b.h5")
     first = compare(tmp_path / "a.h5", tmp_path / "b.h5").first
     assert first.reason == "structure" and "only b raised RuntimeError" in first.explanation
 

@@ -54,3 +54,8 @@ def test_replicas_that_drift(folder, name, step, phase, reason, words):
     first = json.loads(result.stdout)["first"]
     assert (result.exit_code, first["step"], first["phase"], first["reason"]) == (1, step, phase, reason)
     assert words in first["explanation"] and (first["a"]["rank"], first["b"]["rank"]) == (0, 1)
+
+
+def test_shards_are_not_replicas(folder):
+    result = run_diff(folder / "sharded.h5")
+    assert result.exit_code == 2 and "hold shards" in result.stdout

@@ -1,6 +1,6 @@
 """Pairs the ops of two blocks. Views, copies and casts take no part, and pairs may cross, as reordered code does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from recorder.tracefile.schema import MarkFlag, Phase, Role
 _REACH = 12  # how many candidates are tried on each side of an op's expected place
 _ALIKE = 1e-3  # values this near, or within `_ALIKE_EPS` roundings, are taken for the same quantity
 _ALIKE_EPS = 16
+_MOST_ALIKE = 0.15
 
 Test = Callable[[Array, Array], Array]
 
@@ -116,7 +117,7 @@ class _Aligner:
     @cached_property
     def _alike(self) -> float:
         coarsest = max(float(self.a.values.eps.max()), float(self.b.values.eps.max()))
-        return min(max(_ALIKE, _ALIKE_EPS * coarsest), 0.15)
+        return min(max(_ALIKE, _ALIKE_EPS * coarsest), _MOST_ALIKE)
 
     def _results_agree(self, ours: Array, theirs: Array) -> Array:
         left, right = self.a.first_write(ours), self.b.first_write(theirs)
@@ -141,18 +142,32 @@ def align_ops(a: Block, b: Block) -> Array:
 
 
 def align_marks(a: Block, b: Block) -> Array:
-    """For each mark of `a`, its partner in `b` or -1: by name, or by order where no name matches."""
+    """For each mark of `a`, its partner in `b` or -1.
+
+    They go by name. Those that no name pairs go by their order if that agrees, and else by the order of their rms.
+    """
     partner = np.full(len(a.mark_value), -1, np.int32)
     free = np.ones(len(a.mark_value), bool), np.ones(len(b.mark_value), bool)
-    for ours, theirs in zip(_mark_tokens(a, {}), _mark_tokens(b, _renamed(a, b)), strict=True):
-        rows = np.flatnonzero(free[0]), np.flatnonzero(free[1])
+    (names_a, sizes_a), (names_b, sizes_b) = _mark_tokens(a, {}), _mark_tokens(b, _renamed(a, b))
+
+    def join(ours: Array, theirs: Array, rows: Sequence[Array], limit: float = np.inf) -> None:
         left, right = join_in_order(ours[rows[0]], theirs[rows[1]])
-        partner[rows[0][left]] = rows[1][right]
-        free[0][rows[0][left]] = free[1][rows[1][right]] = False
+        left, right = rows[0][left], rows[1][right]
+        if limit < np.inf:
+            agree = a.values.distance(a.mark_value[left], b.values, b.mark_value[right]) <= limit
+            left, right = left[agree], right[agree]
+        partner[left] = right
+        free[0][left] = free[1][right] = False
+
+    join(names_a, names_b, [np.flatnonzero(block.rows.column("marks", "name")) for block in (a, b)])
+    join(sizes_a, sizes_b, [np.flatnonzero(side) for side in free], _MOST_ALIKE)
+    left = [np.flatnonzero(side) for side in free]
+    by_rms = [rows[one.values.rms(one.mark_value[rows]).argsort()] for rows, one in zip(left, (a, b), strict=True)]
+    join(sizes_a, sizes_b, by_rms)
     return partner
 
 
-def _mark_tokens(block: Block, renamed: dict[str, str]) -> tuple[Array, ...]:
+def _mark_tokens(block: Block, renamed: dict[str, str]) -> tuple[Array, Array]:
     def name_hash(text: int) -> int:
         state, of, name = (block.texts.name(text) or "").rpartition(" of ")  # as in `exp_avg of fc.weight`
         return hash(state + of + renamed.get(name, name))

@@ -62,9 +62,15 @@ class Explainer:
             return self._other_arguments(self.ops, suspect.arguments, result)
         if suspect.reason == "rng":
             return self._other_draws(result)
+        if self.ops[0] and "collective" in self.ops[0].operator.traits:
+            return self._received(self.ops, result)
         links = self.pairing.inputs.rows(self.pair)
         error = max((float(self.pairing.input_error[link]) for link in links), default=0.0)
         return self._parting(*self._other_result(result, error), result)
+
+    def _received(self, ops: blame.OpPair, values: Contrast | None) -> Parting:
+        parting = self._parting("structure", ops, "what it received from other ranks differs", values)
+        return replace(parting, reason="input")
 
     def _other_result(self, result: Contrast | None, error: float) -> tuple[Reason, blame.OpPair, str]:
         if result and result.a and result.b:
@@ -151,6 +157,9 @@ class Explainer:
         name = next((f"`{value.name}`" for value in (*starts, values.a, values.b) if value and value.name), None)
         subject = name or (values.label if self.is_mark else f"input {link - inputs.starts[self.pair]}")
         if self.pairing.wired[link]:
+            a, b = (int(one.writer[one.source[root]]) for one, root in zip((self.a, self.b), roots, strict=True))
+            if "collective" in self.a.op(a).operator.traits:
+                return self._received((self.a.op(a), self.b.op(b)), values)
             explanation = f"{subject} changed with no recorded op, as by a write through NumPy"
         elif self.a.is_outside(roots[0]) or self.b.is_outside(roots[1]):
             explanation = f"{subject} comes from outside the recording and differs"

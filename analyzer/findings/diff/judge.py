@@ -88,6 +88,8 @@ class Judge:
         if suspect is None:
             return
         self.differing[pair] = True
+        if len(rows) and self.pairing.a.values.row[self.outputs.a[rows[0]]] < 0:
+            apart[:] = True  # what was not measured cannot clear a suspect
         if apart.any():
             self._carry(suspect, rows[apart], float(bounds.max()) / GAIN / 2 if error else 0.0)
         numel = self.pairing.a.values.numel[self.outputs.a[rows]]

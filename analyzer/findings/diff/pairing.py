@@ -132,7 +132,9 @@ class Pairing:
         self._rewire(np.flatnonzero(~self.wired & (ours >= 0) & (theirs >= 0)))
         self.given = (ours < 0) & (theirs < 0)
         earlier = self.given & ~(a.is_outside(inputs.a) & b.is_outside(inputs.b)) & (self.carried > 0)
-        inherited = np.where(self.wired, np.fmax(self.error[0][ours], self.error[1][theirs]), np.float32(self.carried) * earlier)
+        inherited = np.where(
+            self.wired, np.fmax(self.error[0][ours], self.error[1][theirs]), np.float32(self.carried) * earlier
+        )
         inputs.allowed[:] = self.tolerance.bound(GAIN * inherited + rounding(inputs.eps, inputs.scale), inputs.scale)
         self.input_error = np.maximum(inputs.distance.clip(max=1), inherited * ~earlier)
         self.altered = np.zeros(len(ours), bool)
@@ -196,6 +198,8 @@ class Pairing:
         if tf32:
             outputs.eps = np.where(traits & int(Trait.MATRIX), outputs.eps.clip(min=HALF.eps), outputs.eps)
         error = inputs.per_pair(self.input_error)[pair]
+        unseen = (a.values.row[outputs.a] < 0) | (b.values.row[outputs.b] < 0)  # as a collective's result is
+        self.error[0][outputs.a[unseen]] = self.error[1][outputs.b[unseen]] = error[unseen]
         bound = self.close_bound(np.arange(len(pair)), error)
         wide = _SAME_KERNEL_GAIN * (error + outputs.eps) * shrinkage(a, ops, outputs.scale)
         unstable = (traits & int(Trait.JUMPS | Trait.POLES) != 0) | (a.values.eps[outputs.a] == 0)

@@ -78,14 +78,16 @@ def _labelled(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
     return [*(f"a: {gap}" for gap in ours), *(f"b: {gap}" for gap in theirs)]
 
 
-def _moment(parting: Parting | None) -> tuple[int, int]:
-    """A fault on one rank reaches the others through a later collective, at the same place in the step."""
+def _moment(parting: Parting | None) -> tuple[int, bool, int]:
+    """A fault on one rank reaches the others through a collective, so one seen there is the later."""
     op = parting and (parting.a or parting.b)
-    return (parting.step, op.index if op else 0) if parting else (0, 0)
+    if not (parting and op):
+        return parting.step if parting else 0, False, 0
+    return parting.step, "collective" in op.operator.traits, op.index
 
 
 def _combined(pairs: list[tuple[Trace, Trace]], answers: list[Diff], gaps: list[str]) -> Diff:
-    def urgency(index: int) -> tuple[int, tuple[int, int]]:
+    def urgency(index: int) -> tuple[int, tuple[int, bool, int]]:
         answer = answers[index]
         return _SEVERITY.index(answer.verdict), _moment(answer.first or answer.first_bitwise)
 
