@@ -130,7 +130,10 @@ class Launch:
             path = str(self._request.output)
             if self._was_idle:
                 _say("no training step ran in this process's main thread; processes that it starts are not recorded")
-            _say(f"recorded to {path}\nnext: nananalyze first-bad {shlex.quote(path)}")
+            rank = self._session.sink.rank
+            others = " and one file for each other rank" if rank.world_size > 1 else ""
+            _say(f"recorded to {rank.path_of(self._request.output)}{others}")
+            _say(f"next: nananalyze first-bad {shlex.quote(path)}", prefix="")
 
 
 def _is_loading_the_recorder(frame: FrameType) -> bool:
@@ -167,6 +170,6 @@ def _refuse(message: str) -> NoReturn:
     raise SystemExit(2)
 
 
-def _say(message: str) -> None:
+def _say(message: str, prefix: str = "nananalyze: ") -> None:
     with suppress(OSError, ValueError, RuntimeError):  # a closed log, or a signal that came in the middle of a print
-        print(f"nananalyze: {message}", file=sys.stderr, flush=True)
+        print(prefix + message, file=sys.stderr, flush=True)
