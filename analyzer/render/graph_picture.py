@@ -12,7 +12,9 @@ from analyzer.findings.graph.build import FEWER_BOXES
 from analyzer.render.graph_dot import to_dot
 
 MOST_BOXES = 1_500
-_MOST_CROSSINGS = 20_000  # of a row by an arrow: each is one more node to place, and the time grows faster than that
+# Each row that an arrow crosses is one more node to place, and a full layout's time grows with about their cube.
+_MOST_CROSSINGS, _MOST_CROSSINGS_WITH_CARE = 8_000, 800
+_HASTY_LAYOUT = {"nslimit": "0.2", "mclimit": "0.2", "splines": "line"}
 _PNG_DPI, _PNG_MOST_PIXELS, _PNG_LONGEST_SIDE = 130, 40e6, 30_000
 _POINTS_PER_INCH, _READABLE_DPI = 72, 50
 
@@ -21,10 +23,13 @@ def draw(graph: Graph, picture_format: str, *, heading: bool = True) -> bytes:
     """`picture_format` is "svg", "png" or "pdf"."""
     import pygraphviz
 
-    if len(graph.boxes) > MOST_BOXES or _crossings(graph) > _MOST_CROSSINGS:
+    crossings = _crossings(graph)
+    if len(graph.boxes) > MOST_BOXES or crossings > _MOST_CROSSINGS:
         size = f"{len(graph.boxes):,} boxes and {len(graph.links):,} arrows"
         raise AnalysisError(f"{size} are too many to lay out; {FEWER_BOXES}")
     picture = pygraphviz.AGraph(string=to_dot(graph, heading=heading))
+    if crossings > _MOST_CROSSINGS_WITH_CARE:
+        picture.graph_attr.update(_HASTY_LAYOUT)
     with _quiet_native_code():
         if picture_format == "png":
             picture.layout(prog="dot")
@@ -33,14 +38,16 @@ def draw(graph: Graph, picture_format: str, *, heading: bool = True) -> bytes:
 
 
 def _crossings(graph: Graph) -> int:
-    """How many rows the arrows span in all, with each box as near its last source as it can be."""
+    """About how many rows the arrows cross in all: boxes go as high as they can, then down to their first reader."""
     spans = sorted((max(link.source, link.target), min(link.source, link.target)) for link in graph.links)
-    rows: dict[int, int] = {}
+    rows = [0] * len(graph.boxes)
+    readers: dict[int, list[int]] = {}
     for later, earlier in spans:
-        rows[later] = max(rows.get(later, 0), rows.get(earlier, 0) + 1)
-    for later, earlier in spans:
-        rows.setdefault(earlier, rows[later] - 1)  # a leaf sits just above its first reader
-    return sum(abs(rows[later] - rows[earlier]) for later, earlier in spans)
+        rows[later] = max(rows[later], rows[earlier] + 1)
+        readers.setdefault(earlier, []).append(later)
+    for box in sorted(readers, reverse=True):
+        rows[box] = min(rows[reader] for reader in readers[box]) - 1
+    return sum(rows[later] - rows[earlier] - 1 for later, earlier in spans)
 
 
 def _dpi(bounds: str) -> int:

@@ -106,7 +106,7 @@ def test_few_boxes_with_long_arrows_are_too_large_as_well(tmp_path):
 
     def step():
         x = shared
-        for _ in range(600):
+        for _ in range(190):
             x = x * shared
 
     recorder.record(step, tmp_path / "run.h5")

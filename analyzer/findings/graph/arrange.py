@@ -34,7 +34,7 @@ class Arrangement:
         self.reached, self._hops = spread(flow, marks)
         self._boxes = Boxes(flow, marks, self.reached)
         self._pins = marks.vertices if view.module or view.depth else pinned(flow, marks)
-        self._path = set(marks.path)
+        self._path = self._with_gaps_filled(marks.path)
         self._focused = bool(marks.vertices or marks.path) and not view.module
         self._groups = self._with_leaves(self._runs())
         self.box_of = {
@@ -43,6 +43,12 @@ class Arrangement:
 
     def __len__(self) -> int:
         return len(self._groups)
+
+    def _with_gaps_filled(self, path: tuple[int, ...]) -> set[int]:
+        """A path is a list of ops, so it skips the autograd nodes that pass a gradient on without running one."""
+        on_path = set(path)
+        places = [at for at, vertex in enumerate(self._order) if vertex in on_path]
+        return on_path | self.reached.intersection(self._order[places[0] : places[-1]] if places else ())
 
     def _runs(self) -> list[_Group]:
         order, view = self._order, self._view

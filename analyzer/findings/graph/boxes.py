@@ -89,11 +89,11 @@ class Boxes:
         inner = list(dict.fromkeys(path[len(shared)] for path in paths if len(path) > len(shared)))
         if not inner:
             names = [self._title(vertex).removeprefix("aten.") for vertex in (members[0], members[-1])]
-            return (", " if len(members) == 2 else " … ").join(names)
+            return (", " if len(members) == 2 else " ... ").join(names)
         prefix = "".join(f"{part}." for part in shared)
         if len(inner) == 1:
             return f"{prefix}{inner[0]} and ops around it"
-        return f"{prefix}{inner[0]}{', ' if len(inner) == 2 else ' … '}{inner[-1]}"
+        return f"{prefix}{inner[0]}{', ' if len(inner) == 2 else ' ... '}{inner[-1]}"
 
     def _status(self, vertices: Sequence[int]) -> Status:
         if self._marks.culprit in vertices:

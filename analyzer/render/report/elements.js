@@ -37,7 +37,7 @@ function select(node) {
 }
 
 function tableRow({ cells, op, style }) {
-  const cell = (text) => html("td", { class: text.length < 24 && "short" }, style === "code" ? text : prose(text));
+  const cell = (text) => html("td", { class: text.length < (text.includes(" ") ? 24 : 36) && "short" }, style === "code" ? text : prose(text));
   const row = html("tr", { class: style }, cells.map(cell));
   if (!opsById.has(op)) return row;
   row.classList.add("link");
