@@ -121,10 +121,10 @@ def whole_model_in_bfloat16(changed):
 
 
 @pair("close", steps=3)
-def loss_scaling(changed):
+def loss_scaling(changed, scale=1024):
     model, x = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4)), torch.randn(8, 16)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=changed)
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, enabled=changed)
 
     def step():
         optimizer.zero_grad()

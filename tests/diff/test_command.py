@@ -207,3 +207,14 @@ def test_runs_that_parted_before_the_kept_steps(tmp_path):
 
     first = compare(*record_pair(build, tmp_path, steps=5, keep_last=2)).first
     assert (first.reason, first.step) == ("input", 3) and "when the step begins" in first.explanation
+
+
+def test_exact_names_a_cast_there_and_back(tmp_path):
+    paths = record_pair(lambda changed: around(lambda h: h.half().float() if changed else h), tmp_path)
+    first = compare(*paths, exact=True).first
+    assert (first.b.name, first.explanation) == ("aten._to_copy.default", "b rounds it to float16")
+
+
+def test_an_update_that_the_scaler_skipped(tmp_path):
+    first = compare(*record_pair(lambda changed: harmless_pairs.loss_scaling(changed, 2.0**30), tmp_path)).first
+    assert first.step == 0 and "`GradScaler` skipped this update" in first.evidence[-1]

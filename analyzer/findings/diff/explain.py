@@ -136,7 +136,8 @@ class Explainer:
             return self._at_op()  # the views are the same after all
         if same_start and any(casts) and read[0] and read[1]:
             limits = _out_of_range(read[0], read[1])
-            explanation = limits or f"a reads it as {read[0].dtype} and b as {read[1].dtype}"
+            rounded = (f"{name} rounds it to {op.outputs[0].dtype}" for name, op in zip("ab", casts, strict=True) if op)
+            explanation = limits or " and ".join(rounded)
             return self._parting("kernel" if limits else "rounding", (casts[0], casts[1]), explanation, values)
         return self._from_outside(link, values, starts)
 
@@ -188,7 +189,7 @@ class Explainer:
             ]
             ops = self.a.op(writers[0]) if writers[0] >= 0 else None, self.b.op(writers[1]) if writers[1] >= 0 else None
             return self._parting("structure", ops, f"{values.label} is made by another op", values)
-        return self._parting("structure", self.ops, "it reads another value in each run", values)
+        return self._parting("structure", self.ops, f"{values.label} is another value in each run", values)
 
     def _unlike_ops(self, ops: blame.OpPair, values: Contrast) -> Parting:
         a, b = (op and f"`{op.operator.short_name}`" for op in ops)

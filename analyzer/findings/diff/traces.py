@@ -76,7 +76,16 @@ class TraceComparison:
             self.by_module = growth.by_module(pairing, shown.pair)
         partings = [Explainer(pairing, suspect).explain() if suspect else None, self._raised_in_one(span)]
         self.first = min(filter(None, partings), key=lambda parting: parting.step, default=None)
+        self.first = self.first and self._with_skipped_update(self.first)
         self.carried = max(self.carried, _largest_error(judge))
+
+    def _with_skipped_update(self, first: Parting) -> Parting:
+        """Loss scaling is undone before the update, so it shows as a difference only if that update was skipped."""
+        for name, trace, op in (("a", self.a, first.a), ("b", self.b, first.b)):
+            if op and any(note.facts["skipped"] for note in trace.step(op.step).notes("scaler")):
+                skipped = f"in {name}, the scaled gradients were not finite, so `GradScaler` skipped this update"
+                first = replace(first, evidence=(*first.evidence, skipped))
+        return first
 
     def _raised_in_one(self, span: list[steps.StepPair]) -> Parting | None:
         for rows in span:
@@ -147,10 +156,18 @@ def _first_bitwise(judge: Judge, suspect: Suspect | None) -> Suspect | None:
     if not len(pairs):
         return None
     pair = int(pairs[0])
-    rewritten = (link for link in inputs.rows(pair) if in_inputs[link] and not (is_op[pair] and pairing.wired[link]))
-    link = next((link for link in rewritten if not (is_op[pair] and pairing.given[link])), None)
+    link = next((link for link in inputs.rows(pair) if in_inputs[link] and _began_earlier(pairing, link)), None)
     changed = judge.changed_arguments(pair, False, True) if is_op[pair] else ()
     return Suspect(pair, "argument", arguments=changed) if changed else Suspect(pair, "rounding", link)
+
+
+def _began_earlier(pairing: Pairing, link: int) -> bool:
+    """Whether an input's other bits come from a rewrite, or from a cast there and back, and not from its reader."""
+    inputs = pairing.inputs
+    if pairing.kind[inputs.pair[link]] != PairKind.OP or not (pairing.wired[link] or pairing.given[link]):
+        return True
+    (a, b), ours, theirs = pairing.blocks, inputs.a[link], inputs.b[link]
+    return bool(a.values.dtype[ours] == b.values.dtype[theirs] and a.path_eps[ours] != b.path_eps[theirs])
 
 
 def _largest_error(judge: Judge) -> float:
