@@ -117,10 +117,12 @@ def test_skip_does_not_repeat_bad_random_numbers_for_ever(path):
 
 def test_above_catches_a_finite_spike(path):
     step, state = regression()
-    with pytest.raises(recorder.BadStep, match=r"--above 1e\+06") as bad:
-        with recorder.watch(step, path, state=state, above=1e6, first_step=100) as run:
-            for size in (1, 2, 1e5):
-                run(torch.full((2, 3), size))
+    with (
+        pytest.raises(recorder.BadStep, match=r"--above 1e\+06") as bad,
+        recorder.watch(step, path, state=state, above=1e6, first_step=100) as run,
+    ):
+        for size in (1, 2, 1e5):
+            run(torch.full((2, 3), size))
     assert (bad.value.step, bad.value.kind) == (102, "large")
     assert analyze("first-bad", path, "--above", 1e6)["culprit"]["step"] == 102
 
@@ -142,9 +144,11 @@ def test_saved_state_resumes_the_run(path):
 def test_harm_by_the_update_is_named_and_its_option_records_it(path):
     for options in ({"on_bad": "skip"}, {"window": (0, 1), "overwrite": True}):
         step, state = regression(torch.optim.Adam, torch.float16)
-        with pytest.raises(recorder.BadStep, match="parameter `weight`") as bad:
-            with recorder.watch(step, path, state=state, **options) as run:
-                run(torch.tensor([[1.0, 1.0, 1e-4]]))
+        with (
+            pytest.raises(recorder.BadStep, match="parameter `weight`") as bad,
+            recorder.watch(step, path, state=state, **options) as run,
+        ):
+            run(torch.tensor([[1.0, 1.0, 1e-4]]))
         if "on_bad" in options:
             assert "window=(0, 1)" in str(bad.value)
             assert [(note["cause"], note["name"]) for note in notes(path, "unreproduced")] == [("update", "weight")]
@@ -239,10 +243,12 @@ def test_scaler_that_never_recovers(path):
         scaler.step(optimizer)
         scaler.update()
 
-    with pytest.raises(recorder.BadStep, match=r"step 29 .* GradScaler"):
-        with recorder.watch(step, path, state=[model, optimizer, scaler]) as run:
-            for _ in range(40):
-                run()
+    with (
+        pytest.raises(recorder.BadStep, match=r"step 29 .* GradScaler"),
+        recorder.watch(step, path, state=[model, optimizer, scaler]) as run,
+    ):
+        for _ in range(40):
+            run()
     assert analyze("first-bad", path)["verdict"] == "bad"
     scaler = torch.amp.GradScaler("cpu")
     with pytest.raises(recorder.BadStep, match=r"step 29 .* GradScaler"):
