@@ -1,9 +1,17 @@
 """What `first-bad` answers."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from analyzer.model import Op, Value
+
+
+class Cause(NamedTuple):
+    slug: str
+    explanation: str
+    remedy: str | None = None
+    zero: str | None = None  # the argument whose zero did it
+    huge: bool = False  # whether the size of its operands did it
 
 
 @dataclass(frozen=True)
@@ -13,7 +21,7 @@ class Source:
     op: Op
     kind: str  # "nan", "inf", "-inf" or "large"
     value: Value | None  # the bad value that it made or read
-    cause: str  # a slug of docs/causes.md
+    cause: str  # a slug of docs/first-bad.md
     explanation: str
     remedy: str | None = None
     evidence: tuple[str, ...] = ()  # the witness, where its operands came from, how they grew

@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.first_bad.answer import Cause
 from analyzer.findings.first_bad.blame import LOGARITHMS
+from analyzer.findings.first_bad.kernels import kernel_cause
+from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS
 from analyzer.findings.first_bad.operands import SOFTMAX
-from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN
+from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF
 from analyzer.findings.first_bad.scene import Scene
 from analyzer.words import number
-
-
-class Cause(NamedTuple):
-    slug: str
-    explanation: str
-    remedy: str | None = None
-    zero: str | None = None  # the argument whose zero did it
-    huge: bool = False  # whether the size of its operands did it
-
 
 _DOMAINS = {
     "sqrt": (0, math.inf),
@@ -35,6 +28,7 @@ _MEANS = frozenset(
     "mean nanmean mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy median"
     " binary_cross_entropy_with_logits nll_loss_forward".split()
 )
+_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _SPREADS = ("std", "var", "std_mean", "var_mean")
 _CASTS = ("to_copy", "copy", "to")
 # These have no pole: from finite operands, they give an inf only by overflowing.
@@ -61,9 +55,13 @@ def _division(scene: Scene) -> Cause | None:
     bottom = scene.number(name)
     if bottom is not None and top is not None and math.isinf(top) and math.isinf(bottom):
         return Cause("inf-over-inf", "inf / inf", "keep the inf out of this division")
-    if bottom != 0:
-        return _overflow(scene) if bottom and scene.kind & INF and scene.operands_are_finite else None
     remedy = "keep the divisor away from 0 (clamp it, or add an epsilon), or leave these elements out before dividing"
+    if bottom != 0:
+        if not (bottom and scene.kind & INF and scene.operands_are_finite):
+            return None
+        if top is not None and abs(top * bottom) < 1:  # the divisor is further from 1 than the dividend
+            return Cause("overflow", f"{_overflow(scene).explanation}: the divisor is almost 0", remedy)
+        return _overflow(scene)
     if top == 0:
         return Cause("zero-over-zero", "0 / 0", remedy, zero=name)
     return Cause("division-by-zero", "division by 0", remedy, zero=name)
@@ -79,7 +77,10 @@ def _logarithm(scene: Scene) -> Cause | None:
         remedy = "clamp the operand above 0, or use a fused form: `log_softmax`, `logsigmoid`, a loss `_with_logits`"
         return Cause("log-of-zero", "log of 0", remedy, zero=name)
     if operand < 0:
-        return Cause("log-of-negative", "log of a negative number", "make the operand positive first, or clamp it")
+        remedy = "make the operand positive first, or clamp it"
+        if scene.family == "xlogy" and scene.values.get("self") == scene.values.get("other"):
+            remedy = "p * log(p) needs probabilities; if `kl_div` is given log-probabilities, pass `log_target=True`"
+        return Cause("log-of-negative", "log of a negative number", remedy)
     return None
 
 
@@ -110,12 +111,23 @@ def _infinities(scene: Scene) -> Cause | None:
         zero = next(name for name, operand in scene.numbers.items() if operand == 0)
         remedy = "select with `masked_fill` or `torch.where` instead of multiplying"
         return Cause("zero-times-inf", "0 * inf", remedy, zero=zero)
-    row = scene.slices.get("self", {}) if scene.family in ("sum", "mean") else {}
-    if (scene.family in ("add", "sub", "rsub", "lerp") and infinite > 1) or (row.get("pos_inf") and row.get("neg_inf")):
-        return Cause(
-            "inf-minus-inf", "inf - inf", "use a large finite number in place of the inf, or mask after this op"
-        )
+    if (scene.family in ("add", "sub", "rsub", "lerp") and infinite > 1) or _cancels_infs(scene):
+        remedy = "use a large finite number in place of the inf, or mask after this op"
+        return Cause("inf-minus-inf", "inf - inf", remedy)
+    if scene.family in MATRIX_PRODUCTS and any(row["pos_inf"] or row["neg_inf"] for row in scene.slices.values()):
+        remedy = "replace the inf before this op; a max over a fully masked row leaves one, for example"
+        return Cause("inf-in-product", "an inf in a matrix product gives inf - inf or 0 * inf", remedy)
     return None
+
+
+def _cancels_infs(scene: Scene) -> bool:
+    kinds = {name: value.kinds for name, value in scene.values.items()}
+    if scene.family in _DISTANCES:
+        return bool(kinds.get("self", 0) & kinds.get("target", 0) & INF)
+    if scene.family not in ("sum", "mean"):
+        return False
+    row = scene.slices.get("self")
+    return bool(row["pos_inf"] and row["neg_inf"]) if row else kinds.get("self") == INF
 
 
 def fully_masked_row() -> Cause:
@@ -177,10 +189,19 @@ def _cast(scene: Scene) -> Cause | None:
     )
 
 
+def _adds_to_lowest(scene: Scene) -> bool:
+    limits = FLOAT_LIMITS.get(scene.result.dtype)
+    if limits is None or scene.family != "add" or scene.kind != NEG_INF:
+        return False
+    return any(math.isclose(operand, -limits.max, rel_tol=1e-6) for operand in scene.numbers.values())
+
+
 def _overflow(scene: Scene) -> Cause:
     dtype = scene.result.dtype
     limit = f", which ends at {number(FLOAT_LIMITS[dtype].max)}" if dtype in FLOAT_LIMITS else ""
-    if dtype == "float16" or dtype.startswith("float8"):
+    if _adds_to_lowest(scene):
+        remedy = "`finfo(dtype).min` leaves no room to add to: join the masks as booleans, and use `masked_fill`"
+    elif dtype == "float16" or dtype.startswith("float8"):
         remedy = "compute this in float32 or bfloat16, or scale its operands down"
     elif scene.family in ("exp", "expm1", "exp2", "prod", "cumprod"):
         remedy = "clamp the operand, or stay in log space (`logsumexp`, `softplus`, a sum of logs)"
@@ -205,6 +226,7 @@ _RULES: tuple[Callable[[Scene], Cause | None], ...] = (
     _too_few,
     _ctc,
     _cast,
+    kernel_cause,
     _plain_overflow,
 )
 

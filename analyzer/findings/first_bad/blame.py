@@ -2,15 +2,19 @@
 
 from collections import deque
 
+from analyzer.findings.first_bad import lineage
+from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.harms import Suspect
-from analyzer.findings.first_bad.masks import read_places
+from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS, read_places
 from analyzer.findings.first_bad.onward import serves_as_mask
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, NEG_INF
-from analyzer.step import Step
-from recorder.tracefile.schema import MarkFlag, Role
+from analyzer.model import Op
+from recorder.tracefile.schema import Role
 
 LOGARITHMS = frozenset({"log", "log2", "log10", "log1p"})
+# These pick among their operands, so they give an inf only when there is nothing else to pick.
+_PICKS = frozenset("logsumexp amax amin max min aminmax topk kthvalue median max_pool2d_with_indices".split())
 _NOBODY: frozenset[Carrier] = frozenset()
 _MAX_BLAMED = 64  # for one carrier: the earliest ones
 
@@ -78,13 +82,14 @@ class Blame:
         if carrier.op is None or not _is_exact_negative(carrier):
             return False
         if carrier not in self._masks:
-            self._masks[carrier] = serves_as_mask(self._flow.step_of(carrier.op), carrier.value, self._flow.above)
+            self._masks[carrier] = self._is_mask(carrier, carrier.op)
         return self._masks[carrier]
 
-
-def loss_is_finite(step: Step) -> bool:
-    roots = [mark for mark in step.marks(Role.ROOT) if not mark.flags & MarkFlag.NESTED]
-    return not any(mark.value.kinds for mark in roots if mark.value)
+    def _is_mask(self, carrier: Carrier, op: Op) -> bool:
+        is_outside = carrier.origin is Origin.OUTSIDE
+        if not is_outside and lineage.zero_underflowed(self._flow.writers[op.rank], op.inputs[0]):
+            return False  # nobody chose this log 0
+        return serves_as_mask(self._flow.step_of(op), carrier.value, self._flow.above, exp_counts=is_outside)
 
 
 def _is_computed_forward(carrier: Carrier) -> bool:
@@ -108,17 +113,22 @@ def _may_be_kept(culprit: Carrier, suspect: Suspect) -> bool:
     if culprit.origin is Origin.LITERAL:
         return suspect.role is not Role.PARAMETER
     if culprit.origin is Origin.OUTSIDE and culprit.value.storage == value.storage:  # it was there from the start
-        is_untouched = suspect.role in (Role.BUFFER, Role.RESULT) and culprit.value.version == value.version
+        is_frozen = suspect.role is Role.PARAMETER and not suspect.is_trained
+        is_constant = is_frozen or suspect.role in (Role.BUFFER, Role.RESULT)
+        is_untouched = is_constant and culprit.value.version == value.version
         return is_untouched or (bool(culprit.kind & INF) and not value.kinds & NAN and suspect.role is not Role.STATE)
     return suspect.harm.role == "loss" and _is_exact_negative(culprit) and not value.kinds & NAN
 
 
 def _reduces(carrier: Carrier) -> bool:
     op = carrier.op
-    if op is None or {"moves", "pointwise"} & op.operator.traits or op.operator.family in ("logsumexp", "amax", "max"):
+    if op is None or not carrier.upstream or {"moves", "pointwise"} & op.operator.traits:
+        return False
+    family = op.operator.family
+    if family in _PICKS or op.arguments.get("reduce") in _PICKS:
         return False
     shrinks = any(op.inputs[place].layout.numel > carrier.value.layout.numel for place in read_places(op))
-    return bool(carrier.upstream) and (shrinks or "loss" in op.operator.family)
+    return shrinks or "loss" in family or family in MATRIX_PRODUCTS
 
 
 def _towards_harm(ends: list[Carrier]) -> dict[Carrier, Carrier | None]:
@@ -132,6 +142,10 @@ def _towards_harm(ends: list[Carrier]) -> dict[Carrier, Carrier | None]:
                 following[each] = carrier
                 pending.append(each)
     return following
+
+
+def everything_behind(carriers: list[Carrier]) -> list[Carrier]:
+    return list(_towards_harm(carriers))
 
 
 def path_from(culprit: Carrier, ends: list[Carrier]) -> list[Carrier]:

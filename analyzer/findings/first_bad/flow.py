@@ -8,6 +8,7 @@ from itertools import count
 import numpy as np
 
 from analyzer.findings.first_bad import numbers
+from analyzer.findings.first_bad.backward import forward_op_of, recomputed_from
 from analyzer.findings.first_bad.collectives import Collectives
 from analyzer.findings.first_bad.masks import Mask, both, is_empty, positions, read_places
 from analyzer.findings.first_bad.operands import bad_scalars, explain
@@ -40,6 +41,7 @@ class Carrier:
     origin: Origin | None = None
     born_at: Mask = None
     missing_ranks: tuple[int, ...] = ()
+    came_back: bool = False  # from a tensor, by way of Python or NumPy
     upstream: dict["Carrier", None] = field(default_factory=dict)  # an ordered set
 
     @property
@@ -84,11 +86,15 @@ class Flow:
             elif write.value.flags & ValueFlag.UNWRITTEN:
                 unwritten = Origin.UNWRITTEN
             elif self._may_hold(write, value, kind, elements):
-                found.append(self._carrier(write, kind, elements))
+                found.append(self._carrier(self._first_run_of(write), kind, elements))
         # Without positions, elements that no op wrote are suspects only if no write holds the kind.
         if not found or (unwritten and mask is not None):
             found.append(self._unmade(rank, value, kind, reader, unwritten or Origin.OUTSIDE))
         return found
+
+    def _first_run_of(self, write: Write) -> Write:
+        original = recomputed_from(self.step_of(write.op), write.op)
+        return Write(original, write.output) if original else write
 
     def _may_hold(self, write: Write, value: Value, kind: int, elements: Mask) -> bool:
         made = write.value
@@ -116,18 +122,32 @@ class Flow:
         """The carrier of a value that no recorded op made, named after the earliest op on the way to read it."""
         step = self.run.trace(rank).step(value.step)
         takers = _ops_taking(step, value)
-        lifted = next((op for op in takers[:1] if op.operator.family == "lift_fresh"), None)
+        lifted = lifted_by(step, value)
         reader = lifted or reader or next((op for op in takers if "view" not in op.operator.traits), None)
+        reader = reader and self._forward_reader(reader, value)
         key = (rank, "unmade", value.storage, kind)
         carrier = self.carriers.setdefault(key, Carrier(reader, value, kind, None, origin=origin))
         if reader and (carrier.op is None or (reader.step, reader.index) < carrier.order[:2]):
             carrier.op, carrier.value = reader, value
-        is_number = lifted is not None and lifted.inputs[0].layout.numel == 1
-        if lifted and (is_number or numbers.spells_out(lifted, kind)):  # `torch.tensor(inf)`, `x[i] = -inf`
-            carrier.origin = None if is_number and self._follow_number(carrier, lifted, kind) else Origin.LITERAL
+        if lifted:
+            carrier.origin = self._origin_of_lifted(carrier, lifted, origin)
         if lifted and lifted.flags & OpFlag.EXPECTED:
             carrier.origin = Origin.EXPECTED
         return carrier
+
+    def _forward_reader(self, reader: Op, value: Value) -> Op:
+        """A backward op reads what its forward op saved, so that one read it first."""
+        forward = forward_op_of(self.step_of(reader), reader)
+        return forward if forward and any(each.storage == value.storage for each in forward.inputs) else reader
+
+    def _origin_of_lifted(self, carrier: Carrier, lifted: Op, otherwise: Origin) -> Origin | None:
+        """For a tensor made of Python or NumPy data, as in `torch.tensor(inf)` or `x[i] = -inf`."""
+        if lifted.inputs[0].layout.numel == 1:
+            return None if self._follow_number(carrier, lifted, carrier.kind) else Origin.LITERAL
+        if numbers.spells_out(lifted, carrier.kind):
+            return Origin.LITERAL
+        source = numbers.array_behind(self.step_of(lifted), lifted, carrier.kind)
+        return None if self._follow_round_trip(carrier, lifted, source) else otherwise
 
     def _explore(self, carrier: Carrier) -> None:
         op, output, kind = carrier.op, carrier.output, carrier.kind
@@ -143,16 +163,21 @@ class Flow:
         is_turn = kind == NAN and any(each.kind != NAN for each in carrier.upstream)
         if op.flags & OpFlag.EXPECTED and (explanation.is_born or is_turn):
             carrier.origin = Origin.EXPECTED
-        elif (explanation.is_born and not came_back) or not carrier.upstream:
+        elif (explanation.is_born and not came_back) or not (carrier.upstream or explanation.is_absent):
             is_literal = scalars & (NAN if kind == NAN else scalars) and (kind != LARGE or _only_places(op))
             carrier.origin, carrier.born_at = Origin.LITERAL if is_literal else Origin.COMPUTED, explanation.born_at
 
     def _follow_number(self, carrier: Carrier, op: Op, kind: int) -> bool:
-        item = numbers.item_behind(self.run.trace(op.rank), op, kind, self.above)
-        for held in each_kind(kinds_of(item.inputs[0], self.above)) if item else ():
-            assert item is not None
-            carrier.upstream.update(dict.fromkeys(self._behind(op.rank, item.inputs[0], held, None, item)))
-        return item is not None
+        source = numbers.number_behind(self.run.trace(op.rank), op, kind, self.above)
+        return self._follow_round_trip(carrier, op, source)
+
+    def _follow_round_trip(self, carrier: Carrier, op: Op, source: Value | None) -> bool:
+        if source is None:
+            return False
+        carrier.came_back = True
+        for held in each_kind(kinds_of(source, self.above)):
+            carrier.upstream.update(dict.fromkeys(self._behind(op.rank, source, held, None, None)))
+        return True
 
     def _explore_collective(self, carrier: Carrier, op: Op) -> None:
         counterparts, missing = self._collectives.counterparts(op)
@@ -171,6 +196,11 @@ def _only_places(op: Op) -> bool:
     operands = [op.inputs[place].summary for place in read_places(op)]
     is_switch = all(summary and {summary.min, summary.max} <= {0.0, 1.0} for summary in operands)
     return "moves" in op.operator.traits or is_switch
+
+
+def lifted_by(step: Step, value: Value) -> Op | None:
+    """The op with which the step built the value from Python or NumPy data."""
+    return next((op for op in _ops_taking(step, value)[:1] if op.operator.family == "lift_fresh"), None)
 
 
 def _ops_taking(step: Step, value: Value) -> list[Op]:

@@ -4,14 +4,16 @@ from collections import Counter
 from dataclasses import replace
 
 from analyzer.findings.first_bad.answer import Source
-from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
+from analyzer.findings.first_bad.backward import recomputed_from
+from analyzer.findings.first_bad.blame import everything_behind
+from analyzer.findings.first_bad.flow import Carrier, Flow, Origin, lifted_by
 from analyzer.findings.first_bad.masks import read_places
-from analyzer.findings.first_bad.numbers import item_behind
+from analyzer.findings.first_bad.numbers import number_behind, spells_out
 from analyzer.findings.first_bad.onward import absorber
 from analyzer.findings.first_bad.operands import bad_scalars
 from analyzer.findings.first_bad.scan import INF, NAN, Stretch, each_kind, kinds_of
 from analyzer.findings.first_bad.sources import describe
-from analyzer.model import Op
+from analyzer.model import Frame, Op, Value
 from recorder.tracefile.schema import OpFlag, ValueFlag
 
 _MAX_SITES = 200
@@ -40,40 +42,51 @@ class Harmless:
                 self._first.setdefault(site, (op, only_reads))
 
     def sources(self, culprits: list[Carrier]) -> tuple[Source, ...]:
-        blamed = {site_of(culprit.op) for culprit in culprits if culprit.op}
-        storages = {culprit.value.storage for culprit in culprits}
+        """Leaves out what the culprits were made from, and what came of them."""
+        involved = everything_behind(culprits)
+        sites = {site_of(carrier.op) for carrier in involved if carrier.op and carrier.output is not None}
+        storages = {carrier.value.storage for carrier in involved}
+        storages |= {carrier.value.storage for carrier in self._flow.carriers.values() if carrier.came_back}
+        stacks = {culprit.op.stack for culprit in culprits if culprit.op}
         start = min((culprit.order[:2] for culprit in culprits), default=None)
         found = []
         for site, (op, only_reads) in sorted(self._first.items(), key=lambda item: (item[1][0].step, item[1][0].index)):
-            reads_bad = any(kinds_of(op.inputs[place], self._flow.above) for place in read_places(op))
-            may_follow_culprit = start is not None and (op.step, op.index) > start and reads_bad and not only_reads
-            may_follow_culprit |= start is not None and self._took_item(op)
-            carrier = None if may_follow_culprit else self._carrier(op, only_reads)
-            if carrier and carrier.value.storage not in storages and (only_reads or site_of(op) not in blamed):
-                absorbed_by = absorber(
-                    self._flow.step_of(op), carrier.value, op.index + (not only_reads), self._flow.above
-                )
-                source = describe(self._flow, carrier)
-                if source.cause == "unknown" and reads_bad:  # it only passed another source's inf on
-                    continue
-                if only_reads:  # not "broken": it did no harm
-                    source = replace(source, cause="outside", explanation=f"{source.kind} from outside the recording")
-                found.append(replace(source, absorbed_by=absorbed_by, repeats=self._counts[site], remedy=None))
+            if not only_reads and (site_of(op) in sites or self._is_aftermath(op, start, stacks)):
+                continue
+            carrier = self._carrier(op, only_reads)
+            if carrier and carrier.value.storage not in storages and (source := self._source(carrier, op)):
+                found.append(replace(source, repeats=self._counts[site]))
         return tuple(found)
+
+    def _is_aftermath(self, op: Op, start: tuple[int, int] | None, stacks: set[tuple[Frame, ...]]) -> bool:
+        if recomputed_from(self._flow.step_of(op), op):
+            return True
+        if start is None or (op.step, op.index) <= start:
+            return False
+        return self._reads_bad(op) or self._took_item(op) or (op.node is not None and op.stack in stacks)
+
+    def _reads_bad(self, op: Op) -> bool:
+        return any(kinds_of(op.inputs[place], self._flow.above) for place in read_places(op))
+
+    def _source(self, carrier: Carrier, op: Op) -> Source | None:
+        source = describe(self._flow, carrier)
+        if source.cause == "unknown" and self._reads_bad(op):  # it only passed another source's inf on
+            return None
+        if carrier.origin is Origin.OUTSIDE:  # not "broken": it did no harm
+            source = replace(source, cause="outside", explanation=f"{source.kind} from outside the recording")
+        after = op.index + (carrier.output is not None)
+        absorbed_by = absorber(self._flow.step_of(op), carrier.value, after, self._flow.above)
+        return replace(source, absorbed_by=absorbed_by, remedy=None)
 
     def _took_item(self, op: Op) -> bool:
         kinds = each_kind(bad_scalars(op, None))
-        return any(item_behind(self._flow.run.trace(op.rank), op, kind, None) for kind in kinds)
+        return any(number_behind(self._flow.run.trace(op.rank), op, kind, None) for kind in kinds)
 
     def _carrier(self, op: Op, only_reads: bool) -> Carrier | None:
         above = self._flow.above
         if only_reads:
             values = [value for value in op.inputs if value.flags & ValueFlag.OUTSIDE and kinds_of(value, above)]
-            return (
-                Carrier(op, values[0], each_kind(kinds_of(values[0], above))[0], None, origin=Origin.OUTSIDE)
-                if values
-                else None
-            )
+            return self._reading(op, values[0]) if values else None
         for output, value in enumerate(op.outputs):
             if kinds := each_kind(kinds_of(value, above)):
                 is_literal = bad_scalars(op, None) & (NAN if kinds[0] == NAN else INF)
@@ -82,3 +95,9 @@ class Harmless:
                 )
                 return Carrier(op, value, kinds[0], output, origin=origin)
         return None
+
+    def _reading(self, op: Op, value: Value) -> Carrier:
+        kind = each_kind(kinds_of(value, self._flow.above))[0]
+        lifted = lifted_by(self._flow.step_of(op), value)
+        is_literal = lifted is not None and (value.layout.numel == 1 or spells_out(lifted, kind))
+        return Carrier(op, value, kind, None, origin=Origin.LITERAL if is_literal else Origin.OUTSIDE)

@@ -1,7 +1,7 @@
 """Which bad marked values may be harm. Whether an inf was intended is judged later, from where it came."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -14,6 +14,7 @@ from analyzer.trace import Trace
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
 _ROLE_NAMES = {Role.ROOT: "loss", Role.RESULT: "loss"}
+_MENDS = frozenset("nan_to_num clamp clamp_min clamp_max masked_fill index_put".split())
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Suspect:
     role: Role
     position: int
     last_scale: float | None = None  # set when a gradient scaler skips this update and every later one
+    in_skipped_step: bool = False  # a loss or result, which may be computed from scaled gradients
+    is_trained: bool = True
 
     @property
     def is_kept(self) -> bool:
@@ -54,6 +57,8 @@ class Harms:
             step = self._trace.step(number)
             suspects = [suspect for row in marks.get(number, ()) if (suspect := self._judge(step, step.mark(row), row))]
             suspects += self._returned_numbers(step)
+            if any(note.facts["skipped"] for note in step.notes("scaler")):
+                suspects = [replace(each, in_skipped_step=each.role in _ROLE_NAMES) for each in suspects]
             if suspects:
                 yield sorted(suspects, key=lambda suspect: suspect.position)
 
@@ -77,13 +82,13 @@ class Harms:
         harm = Harm(
             _ROLE_NAMES.get(role, role.name.lower()), mark.name or "a leaf tensor", step.number, self._trace.rank, value
         )
-        if role is Role.GRADIENT and self._was_mended(step, row):
+        if role is Role.GRADIENT and (self._was_mended(step, row) or self._was_scrubbed(step, value)):
             return None
         is_scaled = (step.column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any()
         if is_scaled and role is not Role.GRADIENT and self._only_scaling_broke(step, value):
             return None  # backward starts from the scale, and never reads the scaled loss
         if not is_scaled or role is not Role.GRADIENT:
-            return Suspect(harm, role, mark.position)
+            return Suspect(harm, role, mark.position, is_trained=bool(mark.flags & MarkFlag.REQUIRES_GRAD))
         if kinds == LARGE:
             return Suspect(harm, role, mark.position) if mark.flags & MarkFlag.BEFORE_UPDATE else None
         return self._judge_scaled(Suspect(harm, role, mark.position))
@@ -104,6 +109,16 @@ class Harms:
                 return (
                     mark.value is not None and bool(mark.flags & MarkFlag.BEFORE_UPDATE) and values[each] != values[row]
                 )
+        return False
+
+    def _was_scrubbed(self, step: Step, value: Value) -> bool:
+        """Whether an op such as `nan_to_num_` made it good in place. An update before that is a harm of its own."""
+        storages, versions = step.column("values", "storage"), step.column("values", "version")
+        is_later = (storages == value.storage) & (versions > value.version)
+        for index in np.flatnonzero(is_later & (step.producers >= 0)).tolist():
+            later = step.value(index)
+            if later.layout == value.layout and not kinds_of(later, self._above):
+                return step.op(int(step.producers[index])).operator.family in _MENDS
         return False
 
     def _only_scaling_broke(self, step: Step, value: Value) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 
 from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.first_bad.masks import read_places
-from analyzer.findings.first_bad.writers import Writers
+from analyzer.findings.first_bad.writers import Write, Writers
 from analyzer.model import Op, Value
 from analyzer.trace import Trace
 from analyzer.words import counted, form, number, op_at
@@ -16,9 +16,8 @@ _KEEPS_ZERO = frozenset(
     "sqrt abs neg pow square clone to_copy copy mul div index index_select gather cat stack".split()
 )
 _SUMS = frozenset("sum mean add amax norm linalg_vector_norm".split())  # zero only from zeros, unless signs cancel
-_UNDERFLOWS = frozenset(
-    "exp exp2 softmax sigmoid softplus to_copy copy mul div pow square prod cumprod addcmul".split()
-)
+_EXPONENTIALS = frozenset("exp exp2 softmax sigmoid softplus".split())  # never 0 but by underflow
+_UNDERFLOWS = _EXPONENTIALS | frozenset("to_copy copy mul div pow square prod cumprod addcmul".split())
 _ADDS_EPSILON = {"add": ("other", "scalar"), "clamp": ("min",), "clamp_min": ("min", "scalar")}
 
 
@@ -43,29 +42,54 @@ def lost_epsilon(writers: Writers, value: Value) -> tuple[Op, float] | None:
     return None
 
 
-def zero_origin(writers: Writers, value: Value, what: str) -> str | None:
+def _zero_maker(writers: Writers, value: Value) -> tuple[Write | None, Value]:
     """Goes back for as long as exactly one operand can have passed the zero on."""
     for _ in range(_MAX_HOPS):
         write = writers.last(value)
-        if write is None:
-            is_outside = all(found == "outside" for found, _ in writers.of(value, None))
-            return f"{what} has its 0 from {describe(value)}, which came from outside" if is_outside else None
-        op, family = write.op, write.op.operator.family
-        operands = [op.inputs[place] for place in read_places(op, write.output)]
-        operands = [each for each in operands if each.dtype in FLOAT_LIMITS or "moves" not in op.operator.traits]
+        if write is None or _multiplies_by_zero(write.op):
+            return write, value
+        family, operands = write.op.operator.family, _operands(write)
         with_zeros = [each for each in operands if _has_zeros(each)]
-        if family == "mul" and op.arguments.get("other") == 0:
-            return f"{what} is 0 because {op_at(op)} multiplies by 0"
-        if family in ("reciprocal", "rsqrt", "div") and not with_zeros and operands[-1].kinds & ~Kind.NAN:
-            return f"{what} is 0 because {op_at(op)} divides by inf"
         cannot_cancel = "norm" in family or all(each.summary and each.summary.min >= 0 for each in operands)
-        if len(with_zeros) == 1 and (family in _KEEPS_ZERO or (family in _SUMS and cannot_cancel)):
-            value = with_zeros[0]
-            continue
-        has_no_zeros = not with_zeros and not any(each.kinds for each in operands)
-        underflows = family in _UNDERFLOWS and (has_no_zeros or (family == "exp" and not operands[0].kinds))
-        return f"{what} {'underflowed to 0 in' if underflows else 'has its 0 from'} {op_at(op)}"
-    return None
+        if len(with_zeros) != 1 or not (family in _KEEPS_ZERO or (family in _SUMS and cannot_cancel)):
+            return write, value
+        value = with_zeros[0]
+    return writers.last(value), value
+
+
+def _operands(write: Write) -> list[Value]:
+    operands = [write.op.inputs[place] for place in read_places(write.op, write.output)]
+    return [each for each in operands if each.dtype in FLOAT_LIMITS or "moves" not in write.op.operator.traits]
+
+
+def _multiplies_by_zero(op: Op) -> bool:
+    return op.operator.family == "mul" and op.arguments.get("other") == 0
+
+
+def _underflows(write: Write) -> bool:
+    family, operands = write.op.operator.family, _operands(write)
+    if family not in _UNDERFLOWS or _multiplies_by_zero(write.op) or any(each.kinds for each in operands):
+        return False
+    return family in _EXPONENTIALS or not any(map(_has_zeros, operands))
+
+
+def zero_underflowed(writers: Writers, value: Value) -> bool:
+    write, _ = _zero_maker(writers, value)
+    return write is not None and _underflows(write)
+
+
+def zero_origin(writers: Writers, value: Value, what: str) -> str | None:
+    write, value = _zero_maker(writers, value)
+    if write is None:
+        is_outside = all(found == "outside" for found, _ in writers.of(value, None))
+        return f"{what} has its 0 from {describe(value)}, which came from outside" if is_outside else None
+    op, operands = write.op, _operands(write)
+    if _multiplies_by_zero(op):
+        return f"{what} is 0 because {op_at(op)} multiplies by 0"
+    divides = op.operator.family in ("reciprocal", "rsqrt", "div")
+    if divides and not any(map(_has_zeros, operands)) and operands[-1].kinds & ~Kind.NAN:
+        return f"{what} is 0 because {op_at(op)} divides by inf"
+    return f"{what} {'underflowed to 0 in' if _underflows(write) else 'has its 0 from'} {op_at(op)}"
 
 
 def describe(value: Value) -> str:
@@ -89,8 +113,8 @@ def size_origin(writers: Writers, value: Value) -> str | None:
         place = largest_operand(write.op, write.output) if write and write.op.step == value.step else None
         if write is None or place is None:
             if _peak(current) > max(jump, 10, peak / 100):
-                earlier = "from an earlier step" if write else "from outside"
-                return f"the size comes {earlier}: {describe(current)} holds up to {number(_peak(current))}"
+                maker = _maker(write, value.step)
+                return f"the size comes from {maker}: {describe(current)} holds up to {number(_peak(current))}"
             break
         before, after = _peak(write.op.inputs[place]), _peak(write.value)
         if after / max(before, 1.0) > jump:
@@ -99,6 +123,12 @@ def size_origin(writers: Writers, value: Value) -> str | None:
             break
         current = write.op.inputs[place]
     return f"the largest operand reaches {number(peak)}; its size jumped most in {jumper}" if jump > 2 else None
+
+
+def _maker(write: Write | None, step: int) -> str:
+    if write is None:
+        return "outside"
+    return op_at(write.op) if write.op.step == step else "an earlier step"
 
 
 def growth(trace: Trace, op: Op, place: int) -> str | None:

@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 
 from analyzer.findings.first_bad.scan import LARGE, NAN
 from analyzer.model import Op, TensorArgument, Value
+from analyzer.saved import saved_array
 from analyzer.step import Step
 from recorder.tracefile.schema import Kind, OperandFlag
 
 Mask = NDArray[np.bool_] | None
 MAX_ELEMENTS = 1 << 22
-_MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_ELEMENTWISE_LOSSES = frozenset(
+    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss".split()
+)
 _ALONG_DIM = frozenset(
     "sum nansum mean prod amax amin max min logsumexp std var std_mean var_mean norm linalg_vector_norm softmax"
     " safe_softmax log_softmax softmax_backward_data log_softmax_backward_data cumsum cumprod logcumsumexp".split()
@@ -34,6 +38,10 @@ def positions(step: Step, value: Value, kind: int) -> Mask:
         return None
     plane = np.frombuffer(note.data(), np.uint8).reshape(3, -1)[kind.bit_length() - 1]
     return np.unpackbits(plane, count=value.layout.numel).astype(bool).reshape(value.shape)
+
+
+def is_located(step: Step, value: Value, kind: int) -> bool:
+    return is_uniform(value, kind) or positions(step, value, kind) is not None
 
 
 def both(first: Mask, second: Mask) -> Mask:
@@ -96,15 +104,28 @@ def link(op: Op, place: int, output: int, kind: int) -> Link | None:
     operand, made, family = op.inputs[place].shape, op.outputs[output].shape, op.operator.family
     name = argument_name(op, place)
     is_addend = family in ("addmm", "baddbmm") and name == "self"
-    if "pointwise" in op.operator.traits or is_addend or (family == "log_softmax" and kind != NAN):
+    is_unreduced_loss = family.removesuffix("_backward") in _ELEMENTWISE_LOSSES and bool(made)
+    if "pointwise" in op.operator.traits or is_addend or is_unreduced_loss or (family == "log_softmax" and kind != NAN):
         return _checked(Link(operand, made, (1,) * (len(made) - len(operand)) + operand, made))
-    if family in _MATRIX_PRODUCTS:
+    if family in MATRIX_PRODUCTS:
         inner = len(made) - (2 if name in ("mat2", "batch2") else 1)
         return _checked(Link(operand, made, operand, made, (inner,)))
     if family in _ALONG_DIM and operand and (dims := _dims(op.arguments.get("dim"), len(operand))):
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(operand))
         return _checked(Link(operand, made, operand, made if len(made) == len(operand) else kept, dims))
     return None
+
+
+def picked_by_targets(step: Step, op: Op, place: int, wanted: Mask) -> Mask:
+    """The log-probabilities that `nll_loss` reads for the wanted outputs, if its targets were saved."""
+    if op.operator.family not in ("nll_loss_forward", "nll_loss2d_forward") or argument_name(op, place) != "self":
+        return None
+    scores, targets = op.inputs[place], saved_array(step, op.inputs[place + 1])
+    if targets is None or not targets.ndim or len(scores.shape) < 2 or scores.layout.numel > MAX_ELEMENTS:
+        return None
+    counts = (targets != op.arguments.get("ignore_index")) & (True if wanted is None else wanted)
+    classes = np.arange(scores.shape[1]).reshape(-1, *(1,) * (targets.ndim - 1))
+    return np.asarray((targets[:, None] == classes) & counts[:, None])
 
 
 def _dims(given: Any, rank: int) -> tuple[int, ...]:

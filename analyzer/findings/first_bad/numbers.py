@@ -1,15 +1,22 @@
-"""Tells a literal inf from one that left a tensor through `.item()` and came back as a Python number."""
+"""Tells a literal inf from one that left a tensor, through `.item()`, `.tolist()` or `.numpy()`, and came back."""
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, kinds_of
-from analyzer.model import Op
+from analyzer.model import Op, Value
+from analyzer.step import Step
 from analyzer.trace import Trace
+from recorder.tracefile.schema import OperandFlag, ValueFlag
 
 _STEPS_SEARCHED = 16
+_VALUES_SEARCHED = 64
+_ITEM_FAMILIES = ("local_scalar_dense", "item")
 _SPELLS_INF = re.compile(r"(?<![a-z])(inf|infinity|infty|ninf|neginf)(?![a-z])", re.IGNORECASE)
 _SPELLS_NAN = re.compile(r"(?<![a-z])nan(?![a-z])", re.IGNORECASE)
 
@@ -20,27 +27,79 @@ def spells_out(op: Op, kind: int) -> bool:
     return any(pattern.search(frame.code) for frame in (*op.stack[-1:], op.location) if frame)
 
 
-def item_behind(trace: Trace, op: Op, kind: int, above: float | None) -> Op | None:
-    """The latest `.item()` before the op that can have given it a number of this kind."""
+def number_behind(trace: Trace, op: Op, kind: int, above: float | None) -> Value | None:
+    """The tensor that can have given the op a Python number of this kind."""
     is_fill = "moves" in op.operator.traits and op.operator.family != "index_put"
     if kind != LARGE and (spells_out(op, kind) or (is_fill and kind != NAN)):
         return None
+    if item := _latest_item(trace, op, kind, above):
+        return None if _was_constant(trace, op, item) else item.inputs[0]
+    # `.tolist()` and `.numpy()` run no op of their own, so a tensor that nothing read is their only sign.
+    step = trace.step(op.step)
+    # An inf is most often a constant, so only a single number is taken to explain it.
+    able = (value for value in _made_before(step, op, kind) if kind == NAN or value.layout.numel == 1)
+    return next((value for value in able if _is_dead_end(step, value, op)), None)
+
+
+def array_behind(step: Step, lifted: Op, kind: int) -> Value | None:
+    """The tensor whose elements `torch.tensor` or `from_numpy` brought back in this op."""
+    array = lifted.inputs[0]
+    alike = [value for value in _made_before(step, lifted, kind) if value.layout.numel == array.layout.numel]
+    copies = (value for value in alike if _is_copy(value, array))
+    reworked = (value for value in alike if value.shape == array.shape and _is_dead_end(step, value, lifted))
+    return next(copies, None) or next(reworked, None) or _item_in_list(step, lifted, kind)
+
+
+def _is_copy(value: Value, array: Value) -> bool:
+    """A tensor with no finite element is like too many others to tell."""
+    first, second = value.summary, array.summary
+    return bool(first and second and first.fingerprint == second.fingerprint and first.min <= first.max)
+
+
+def _item_in_list(step: Step, lifted: Op, kind: int) -> Value | None:
+    """For a list of `.item()` results, which its length and its range have to bear out."""
+    array, items = lifted.inputs[0], [step.op(index).inputs[0] for index in _items(step, lifted.index).tolist()]
+    numbers = {item.summary.min for item in items if item.summary}
+    ends = (array.summary.min, array.summary.max) if array.summary else ()
+    if len(items) < array.layout.numel or not all(np.isnan(end) or end in numbers for end in ends):
+        return None
+    return next((item for item in reversed(items) if item.kinds & kind), None)
+
+
+def _made_before(step: Step, op: Op, kind: int) -> Iterator[Value]:
+    """The last few values of the kind that the step computed before the op, latest first."""
+    is_earlier = (step.producers >= 0) & (step.producers < op.index)
+    is_computed = step.column("values", "flags") & int(ValueFlag.OUTSIDE) == 0
+    found = np.flatnonzero((step.value_kinds & kind != 0) & is_earlier & is_computed)
+    values = map(step.value, islice(found[::-1].tolist(), _VALUES_SEARCHED))
+    return (value for value in values if step.op(int(step.producers[value.index])).phase == "forward")
+
+
+def _is_dead_end(step: Step, value: Value, op: Op) -> bool:
+    """Whether no op before this one read the value's storage."""
+    of_storage = step.column("values", "storage")[step.column("operands", "value")] == value.storage
+    is_read = ~step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.READ) != 0)
+    is_between = (step.operand_ops > step.producers[value.index]) & (step.operand_ops < op.index)
+    return not (of_storage & is_read & is_between).any()
+
+
+def _items(step: Step, stop: int | None) -> NDArray[np.intp]:
+    operators, texts = step.column("ops", "operator")[:stop], step.trace.texts
+    known = [each for each in np.unique(operators).tolist() if texts.operator(each).family in _ITEM_FAMILIES]
+    return np.flatnonzero(np.isin(operators, known))
+
+
+def _latest_item(trace: Trace, op: Op, kind: int, above: float | None) -> Op | None:
     able = LARGE if kind == LARGE else NAN | INF if kind == NAN else INF
     end = bisect_left(trace.step_numbers, op.step) + 1
     for number in reversed(trace.step_numbers[max(end - _STEPS_SEARCHED, 0) : end]):
         step = trace.step(number)
-        operators = step.column("ops", "operator")[: op.index if number == op.step else None]
-        items = [
-            known
-            for known in np.unique(operators).tolist()
-            if trace.texts.operator(known).family in ("local_scalar_dense", "item")
-        ]
-        indices = np.flatnonzero(np.isin(operators, items))
+        indices = _items(step, op.index if number == op.step else None)
         values = step.column("operands", "value")[step.operand_starts[indices]]
         suspects = indices if kind == LARGE else indices[step.value_kinds[values] != 0]
         for index in suspects[::-1].tolist():
             if kinds_of(step.op(index).inputs[0], above) & able:
-                return None if _was_constant(trace, op, step.op(index)) else step.op(index)
+                return step.op(index)
     return None
 
 

@@ -1,5 +1,6 @@
 """Follows a bad value forwards through its step, to see what it was for and what absorbed it."""
 
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,22 +34,35 @@ def _readers(step: Step, value: Value, after: int, above: float | None) -> Itera
             yield step.op(int(step.operand_ops[row]))
 
 
-def serves_as_mask(step: Step, value: Value, above: float | None) -> bool:
-    """Whether its -inf is read by a softmax or logsumexp, or is added or filled into what a max reads."""
-    pending, seen = [(value, 0, False)], set[int]()
+def serves_as_mask(step: Step, value: Value, above: float | None, *, exp_counts: bool) -> bool:
+    """Whether its -inf is read by a softmax or logsumexp, or is added or filled into what a max reads.
+
+    With `exp_counts`, the `exp` of a hand-written softmax is as good as a max.
+    """
+    reached = [(value, False)]
+    if _reaches_softmax(step, reached, above, exp_counts):
+        return True
+    following = step.number + 1  # a mask may be stored for the next step
+    return step.trace.has_step(following) and _reaches_softmax(step.trace.step(following), reached, above, exp_counts)
+
+
+def _reaches_softmax(step: Step, reached: list[tuple[Value, bool]], above: float | None, exp_counts: bool) -> bool:
+    """Extends `reached`: the values that hold the -inf, each with whether it was added or filled in."""
+    pending, seen = deque((value, 0, was_added) for value, was_added in reached), set[int]()
     while pending and len(seen) < _MAX_OPS:
-        current, after, was_added = pending.pop(0)
+        current, after, was_added = pending.popleft()
         for op in _readers(step, current, after, above):
             family, moves = op.operator.family, "moves" in op.operator.traits
-            if family in _EXPONENTIATES or is_attention(op) or (was_added and family in _SELECTS):
+            selects = family in _SELECTS or (exp_counts and family == "exp")
+            if family in _EXPONENTIATES or is_attention(op) or (was_added and selects):
                 return True
             is_factor = family in ("addmm", "baddbmm") and op.inputs[0].storage != current.storage
             if op.index not in seen and (moves or family in _PASSES_ON) and not is_factor:
                 seen.add(op.index)
                 adds = was_added or (len(read_places(op)) > 1 and family in _ADDS | {"where", "masked_fill"})
-                pending += [
-                    (made, op.index + 1, adds) for made in op.outputs if kinds_of(made, above) & (NEG_INF | LARGE)
-                ]
+                carried = [made for made in op.outputs if kinds_of(made, above) & (NEG_INF | LARGE)]
+                reached += [(made, adds) for made in carried]
+                pending += [(made, op.index + 1, adds) for made in carried]
     return False
 
 

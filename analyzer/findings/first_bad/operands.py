@@ -11,8 +11,10 @@ from analyzer.findings.first_bad.masks import (
     argument_name,
     both,
     is_empty,
+    is_located,
     is_uniform,
     link,
+    picked_by_targets,
     positions,
     read_places,
 )
@@ -31,6 +33,7 @@ class Explanation:
     followed: list[tuple[int, int, Mask]] = field(default_factory=list)  # input, kind, elements
     is_born: bool = False  # some elements came from operands that were not bad
     born_at: Mask = None
+    is_absent: bool = False  # the elements asked about turn out not to be bad here
 
 
 def bad_scalars(op: Op, above: float | None) -> int:
@@ -65,7 +68,7 @@ def explain(step: Step, op: Op, output: int, kind: int, mask: Mask, above: float
         return _explain_move(step, op, output, kind, mask, held)
     if "pointwise" in op.operator.traits and kind != LARGE and (seen := witnesses(step, op, output, kind)):
         values = [(op.outputs[output], kind), *((op.inputs[p], k) for p in held for k in each_kind(held[p] & ~LARGE))]
-        if not all(is_uniform(value, k) or positions(step, value, k) is not None for value, k in values):
+        if not all(is_located(step, value, k) for value, k in values):
             return _explain_by_witnesses(kind, seen, held)
     return _explain_by_elements(step, op, output, kind, mask, held)
 
@@ -91,7 +94,8 @@ def _explain_by_elements(step: Step, op: Op, output: int, kind: int, mask: Mask,
             is_addend = op.operator.family in ("addmm", "baddbmm") and argument_name(op, place) == "self"
             for operand_kind in each_kind(kinds & group & (kind | LARGE if is_addend and kind & INF else group)):
                 relation = link(op, place, output, kind)
-                elements = both(relation.back(remaining) if relation else None, positions(step, op.inputs[place], operand_kind))
+                read = relation.back(remaining) if relation else picked_by_targets(step, op, place, remaining)
+                elements = both(read, positions(step, op.inputs[place], operand_kind))
                 if is_empty(elements):
                     continue
                 explanation.followed.append((place, operand_kind, elements))
@@ -101,7 +105,11 @@ def _explain_by_elements(step: Step, op: Op, output: int, kind: int, mask: Mask,
         if is_explained or is_empty(unexplained):
             return explanation
         remaining = unexplained
-    explanation.is_born, explanation.born_at = True, remaining
+    is_vague = mask is not None and kind != LARGE and not is_located(step, made, kind)
+    if is_vague and any(kinds & kind for kinds in held.values()) and not witnesses(step, op, output, kind):
+        explanation.is_absent = True  # the op only carried the kind, so these elements got it from a later op
+    else:
+        explanation.is_born, explanation.born_at = True, remaining
     return explanation
 
 
@@ -132,7 +140,8 @@ def _explain_move(step: Step, op: Op, output: int, kind: int, mask: Mask, held: 
     routes = step.notes("route", op.index)
     if kind == LARGE or not routes:
         relations = {place: link(op, place, output, kind) for place in carriers}
-        return Explanation([(place, kind, relation.back(wanted) if relation else None) for place, relation in relations.items()])
+        followed = [(place, kind, each.back(wanted) if each else None) for place, each in relations.items()]
+        return Explanation(followed, is_born=bool(bad_scalars(op, None) & kind & INF))
     moves = np.frombuffer(routes[0].data(), "<i8").reshape(-1, 3)
     moves = moves if wanted is None else moves[wanted.reshape(-1)[moves[:, 0]]]
     explanation = Explanation(is_born=len(moves) < (1 if wanted is None else wanted.sum()))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from analyzer.findings.first_bad.flow import Carrier
-from analyzer.findings.first_bad.masks import argument_name, both, is_empty, positions, read_places
+from analyzer.findings.first_bad.masks import argument_name, both, is_empty, is_located, positions, read_places
 from analyzer.findings.first_bad.operands import witness_kinds, witnesses
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN
 from analyzer.model import Op, Value
@@ -68,8 +68,10 @@ def _choose_witness(step: Step, carrier: Carrier, op: Op, output: int) -> dict[s
     seen = [each for each in witnesses(step, op, output, carrier.kind) if NAN not in witness_kinds(each).values()]
     seen.sort(key=lambda each: bool(witness_kinds(each)) != bool(wanted))
     harmful = both(carrier.born_at if carrier.origin else carrier.mask, positions(step, carrier.value, carrier.kind))
-    if not seen or harmful is None or is_empty(harmful) or harmful[tuple(seen[0]["index"])]:
+    if not seen or harmful is None or is_empty(harmful) or not is_located(step, carrier.value, carrier.kind):
         return seen[0] if seen else None
+    if harmful[tuple(seen[0]["index"])]:
+        return seen[0]
     index = tuple(int(at[0]) for at in np.nonzero(harmful))
     arrays = {place: saved_array(step, op.inputs[place]) for place in read_places(op, output)}
     if "pointwise" not in op.operator.traits or any(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from analyzer.findings.first_bad.answer import FirstBad, Harm, Source
+from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.blame import Blame, path_from
 from analyzer.findings.first_bad.flow import Carrier, Flow
 from analyzer.findings.first_bad.harmless import Harmless, site_of
@@ -69,7 +70,7 @@ class _Search:
         for suspect in suspects:
             own_ends = ends[suspect.harm.value] if suspect.harm.value else []
             culprits = self._blame.for_harm(suspect, own_ends)
-            if suspect.last_scale is not None and suspect.last_scale > 1:
+            if suspect.in_skipped_step or (suspect.last_scale is not None and suspect.last_scale > 1):
                 culprits = {culprit for culprit in culprits if not self._lower_scale_may_cure(culprit)}
             if not culprits and own_ends:
                 harms.excuse(suspect)
@@ -91,10 +92,7 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
     for rank in run.traces:
         search.scan(rank)
     cases = sorted(search.cases, key=lambda case: (case.suspect.harm.step, case.suspect.position))
-    culprits = sorted(
-        {c for case in cases for c in case.culprits if c.op},
-        key=lambda c: (c.order, -1 if c.output is None else c.output, c.kind),
-    )
+    culprits = sorted({culprit for case in cases for culprit in case.culprits if culprit.op}, key=_earliest_first)
     answer = FirstBad(
         verdict="inconclusive" if run.gaps else "clean",
         culprit=None,
@@ -121,17 +119,18 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
     return answer
 
 
+def _earliest_first(carrier: Carrier) -> tuple[object, ...]:
+    return (carrier.order, -1 if carrier.output is None else carrier.output, carrier.kind)
+
+
 def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: list[Carrier]) -> FirstBad:
     first = culprits[0]
     own_cases = [case for case in cases if first in case.culprits]
+    own_cases = [case for case in own_cases if not _is_the_source_itself(case, first)] or own_cases
     path = path_from(first, own_cases[0].ends)
     ops = tuple(op for op, _ in groupby(carrier.op for carrier in path if carrier.op))
     source = describe(flow, first, in_depth=True)
-    turn = next((carrier.op for carrier in path if carrier.kind == NAN), None) if first.kind & INF else None
-    evidence = [f"it turned into nan in {op_at(turn)}"] if turn else []
-    evidence.append(_reach(flow, own_cases, len(ops) - 1, source))
-    if own_cases[0].suspect.last_scale is not None:
-        evidence.append("the gradient scaler skipped this update and every later one; a lower scale does not cure it")
+    evidence = _onward_lines(flow, path, own_cases, source, len(ops) - 1)
     by_site = {site_of(culprit.op): culprit for culprit in reversed(culprits) if culprit.op}
     others = sorted(
         (culprit for culprit in by_site.values() if _is_another(culprit, first)), key=lambda culprit: culprit.order
@@ -145,6 +144,28 @@ def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: li
         others=tuple(describe(flow, culprit) for culprit in others[:_MAX_OTHERS]),
         gaps=(*answer.gaps, source.explanation) if source.cause == "not-recorded" else answer.gaps,
     )
+
+
+def _is_the_source_itself(case: _Case, culprit: Carrier) -> bool:
+    """A broken parameter is a harm in itself, but what it did to the loss says more."""
+    value = case.suspect.harm.value
+    return culprit.output is None and value is not None and value.storage == culprit.value.storage
+
+
+def _onward_lines(flow: Flow, path: list[Carrier], cases: list[_Case], source: Source, distance: int) -> list[str]:
+    lines, suspect = [], cases[0].suspect
+    if back := next((carrier.op for carrier in path if carrier.came_back), None):
+        lines.append(f"it seems to have gone through Python or NumPy, and come back in {op_at(back)}")
+    if path[0].kind & INF and (turn := next((carrier.op for carrier in path if carrier.kind == NAN), None)):
+        lines.append(f"it turned into nan in {op_at(turn)}")
+    if not _is_the_source_itself(cases[0], path[0]):
+        lines.append(_reach(flow, cases, distance, source))
+    was_hidden = source.op.node is None and path[0].kind == NAN and suspect.role is Role.GRADIENT
+    if was_hidden and source.op.step == suspect.harm.step and loss_is_finite(flow.step_of(source.op)):
+        lines.append("the loss is finite, but masking a nan afterwards does not keep it out of the gradients")
+    if suspect.last_scale is not None:
+        lines.append("the gradient scaler skipped this update and every later one; a lower scale does not cure it")
+    return lines
 
 
 def _is_another(culprit: Carrier, first: Carrier) -> bool:

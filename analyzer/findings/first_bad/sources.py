@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from analyzer.findings.first_bad import lineage
-from analyzer.findings.first_bad.answer import Source
-from analyzer.findings.first_bad.arithmetic import Cause, cause_of, fully_masked_row
-from analyzer.findings.first_bad.blame import loss_is_finite
+from analyzer.findings.first_bad.answer import Cause, Source
+from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
+from analyzer.findings.first_bad.backward import forward_op_of, loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.onward import is_attention
 from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
@@ -30,7 +30,7 @@ def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
     assert op is not None
     step, kind = flow.step_of(op), KIND_NAMES[carrier.kind]
     if carrier.output is None or carrier.origin in (Origin.LITERAL, Origin.EXPECTED, Origin.LOST):
-        cause = _unmade_cause(flow, step, carrier)
+        cause = _unmade_cause(step, carrier)
         is_input = cause.slug == "bad-input" or cause.slug.startswith("broken-")
         evidence = [f"{lineage.describe(carrier.value)} holds {contents(carrier.value)}"]
         evidence[0] += f", {form(carrier.value)}" if carrier.value.name else ""
@@ -48,10 +48,13 @@ def _held_role(step: Step, value: Value) -> str | None:
     return next((name for role, name in _HELD_ROLES.items() if role in roles), None)
 
 
-def _unmade_cause(flow: Flow, step: Step, carrier: Carrier) -> Cause:
-    kind, value, trace = KIND_NAMES[carrier.kind], carrier.value, step.trace
+def _unmade_cause(step: Step, carrier: Carrier) -> Cause:
+    kind = KIND_NAMES[carrier.kind]
     if carrier.origin is Origin.EXPECTED:
         return Cause("expected", f"{kind} inside `recorder.expected()`")
+    if carrier.origin is Origin.LITERAL and _stands_for_negative_determinant(step, carrier):
+        remedy = "use `torch.linalg.slogdet` for the log of its magnitude, or keep the matrix positive definite"
+        return Cause("log-of-negative", "log of a negative determinant", remedy)
     if carrier.origin is Origin.LITERAL:
         remedy = "look at the Python number that this line passes in: it was not computed by a recorded op"
         return Cause("literal", f"{kind} given as a Python number", remedy)
@@ -66,6 +69,11 @@ def _unmade_cause(flow: Flow, step: Step, carrier: Carrier) -> Cause:
             f"it arrived through a collective, and rank {ranks} is not in the traces",
             "pass the files of every rank",
         )
+    return _outside_cause(step, carrier)
+
+
+def _outside_cause(step: Step, carrier: Carrier) -> Cause:
+    kind, value, trace = KIND_NAMES[carrier.kind], carrier.value, step.trace
     role = _held_role(step, value)
     follows_a_gap = not trace.has_step(step.number - 1) and step.number > trace.setup.get("options", {}).get(
         "first_step", 0
@@ -79,11 +87,26 @@ def _unmade_cause(flow: Flow, step: Step, carrier: Carrier) -> Cause:
     if value.version and value.flags & value.flags.OUTSIDE:
         remedy = "look for a write through NumPy, or by an extension's kernel"
         return Cause("bad-input", f"{lineage.describe(value)} was changed by something other than a torch op", remedy)
+    if carrier.op and carrier.op.node == "AccumulateGrad":
+        remedy = "clear the gradients with `zero_grad()` first, or start recording earlier"
+        return Cause("bad-input", f"the gradient held {kind} before this backward pass", remedy)
+    if carrier.op and carrier.op.operator.family == "lift_fresh":
+        remedy = "check that data, and the Python or NumPy code that computed it, which is not recorded"
+        return Cause("bad-input", f"this line builds a tensor from Python or NumPy data that holds {kind}", remedy)
     return Cause(
         "bad-input",
         f"{lineage.describe(value)} came in with {kind}",
         "check the data and its preprocessing, and drop or fill such values",
     )
+
+
+def _stands_for_negative_determinant(step: Step, carrier: Carrier) -> bool:
+    """`logdet` is `slogdet`, and then a constant nan wherever the sign is -1."""
+    op = carrier.op
+    if op is None or carrier.kind != NAN or op.operator.family != "scalar_tensor":
+        return False
+    same_call = (each for each in map(step.op, range(max(op.index - 6, 0), op.index)) if each.stack == op.stack)
+    return any(each.operator.family == "linalg_slogdet" for each in same_call)
 
 
 def _computed_cause(flow: Flow, step: Step, carrier: Carrier, scene: Scene) -> Cause:
@@ -118,13 +141,6 @@ def _has_masked_row(step: Step, op: Op) -> bool:
     return any(rows.all(axis=-1).any() for rows in hidden)
 
 
-def forward_op_of(step: Step, op: Op) -> Op | None:
-    made_by = None if op.node_index is None else step.node(op.node_index).forward_op
-    if made_by is None or not step.trace.has_step(made_by[0]) or made_by[1] >= len(step.trace.step(made_by[0])):
-        return None
-    return step.trace.step(made_by[0]).op(made_by[1])
-
-
 def _backward_cause(step: Step, op: Op, cause: Cause) -> Cause:
     """What the arithmetic inside a built-in node means for the forward op that the user wrote."""
     node, forward = op.node or "", forward_op_of(step, op)
@@ -142,11 +158,7 @@ def _backward_cause(step: Step, op: Op, cause: Cause) -> Cause:
     if cause.slug not in (*_AT_A_POLE, "inf-over-inf"):
         return cause
     if forward and any(value.kinds for value in (*forward.outputs, *forward.inputs)) and loss_is_finite(step):
-        remedy = "mask the operand before this op, not its result after: `f(torch.where(keep, x, 1.0))`"
-        explanation = (
-            f"the forward inf or nan was discarded, but its branch is still differentiated: {cause.explanation}"
-        )
-        return Cause("where-trap", explanation, remedy, cause.zero)
+        return _where_trap(forward, cause)
     if node.startswith(_EIGEN_NODES):
         remedy = "add a little noise to the diagonal, or use only the eigenvalues"
         return Cause("repeated-eigenvalues", f"the gradient of {name} divides by the gap between equal values", remedy)
@@ -154,6 +166,18 @@ def _backward_cause(step: Step, op: Op, cause: Cause) -> Cause:
         remedy = f"keep the operand off that point: add an epsilon inside the {name}, or clamp before it"
         return Cause("infinite-slope", f"{name} has an infinite slope here: {cause.explanation}", remedy, cause.zero)
     return cause
+
+
+def _where_trap(forward: Op, cause: Cause) -> Cause:
+    if any(value.kinds for value in forward.inputs):
+        explanation = "an operand's inf or nan left the loss finite, but it enters this gradient"
+        remedy = "keep it out of this op: apply an inf mask after the op, or replace those elements before it"
+    else:
+        explanation = "the forward inf or nan was discarded, but its branch is still differentiated"
+        remedy = "mask the operand before this op, not its result after: `f(torch.where(keep, x, 1.0))`"
+    if forward.operator.family in ("exp", "expm1") and not forward.inputs[0].kinds:
+        remedy = "clamp the operand before this op, or use a stable form: `sigmoid`, `softplus`, `logsumexp`"
+    return Cause("where-trap", f"{explanation}: {cause.explanation}", remedy, cause.zero)
 
 
 def _witness_lines(scene: Scene) -> list[str]:
@@ -166,6 +190,8 @@ def _witness_lines(scene: Scene) -> list[str]:
     at = f"at {list(scene.index)}" if scene.index else ""
     numbers = [number(each) for each in scene.numbers.values()]
     if numbers and scene.values.keys() <= scene.numbers.keys():
+        if scene.family in ("add", "sub") and len(numbers) == 2 and (alpha := scene.op.arguments.get("alpha", 1)) != 1:
+            numbers[1] = f"{number(float(alpha))} * {numbers[1]}"
         is_infix = scene.family in _SYMBOLS and len(numbers) == 2
         formula = f" {_SYMBOLS[scene.family]} ".join(numbers) if is_infix else f"{scene.family}({', '.join(numbers)})"
         return [f"{at}{': ' * bool(at)}{formula}; {spread}"]
@@ -173,7 +199,7 @@ def _witness_lines(scene: Scene) -> list[str]:
         f"{f'`{value.name}`' if value.name else name}: {form(value)}, {contents(value)}"
         for name, value in scene.values.items()
     ]
-    return [f"{at}{'; ' * bool(at)}{spread}", *(f"operand {operand}" for operand in operands[:4])]
+    return [f"{at}{'; ' * bool(at)}{spread}", *(f"operand {operand}" for operand in operands[:5])]
 
 
 def _lineage_lines(flow: Flow, carrier: Carrier, scene: Scene, cause: Cause) -> list[str]:
@@ -181,6 +207,7 @@ def _lineage_lines(flow: Flow, carrier: Carrier, scene: Scene, cause: Cause) -> 
     lines: list[str | None] = []
     if cause.zero in scene.values:
         what = "the divisor" if "div" in scene.family and (op.node or "Div").startswith("Div") else "the operand"
+        what = "the other factor" if cause.explanation.endswith("0 * inf") else what
         forward = forward_op_of(flow.step_of(op), op) if cause.slug == "infinite-slope" else None
         zeros = [value for value in forward.inputs[:1] if value.summary and value.summary.zero] if forward else []
         if zeros or not forward:
