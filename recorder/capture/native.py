@@ -7,6 +7,7 @@ together: tests/capture/test_native_twin.py checks that they write the same tabl
 
 from functools import partial
 from types import MethodType
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -23,13 +24,9 @@ from recorder.capture.sites import Sites
 from recorder.capture.values import Storage, Value, Values
 from recorder.capture.variables import frames_from
 
-_TWINS: dict[type, tuple[str, ...]] = {
-    Observer: ("handle", "_write_row"),
-    Sites: ("site_of",),
-    Values: ("read", "written", "returned"),
-    Marks: ("add",),
-    Autograd: ("_add_gradients",),
-}
+if TYPE_CHECKING:
+    from recorder.capture.session import Session
+
 _TENSOR_MEMBERS = "dtype shape is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage"
 
 
@@ -58,6 +55,9 @@ def _objects_for_c() -> dict[str, object]:
         "current_fake_mode": observer._current_fake_mode,
         "fake": observer._FAKE,
         "is_grad_enabled": torch.is_grad_enabled,
+        "set_grad_enabled": torch._C._set_grad_enabled,
+        "DisableTorchFunction": torch._C.DisableTorchFunction,
+        "DisableTorchDispatch": torch._C._DisableTorchDispatch,
     }
 
 
@@ -72,12 +72,20 @@ if ENABLED:
     _twins.bind(_objects_for_c())
 
 
-def use_twins(*parts: object) -> None:
-    """Shadows each part's methods on the part itself, which leaves the definitions in its class."""
-    for part in parts if ENABLED else ():
-        for kind, names in _TWINS.items():
-            for name in names if isinstance(part, kind) else ():
-                if getattr(type(part), name) is getattr(kind, name):
-                    setattr(part, name, MethodType(getattr(_twins, name), part))
-        if isinstance(part, Values):
-            part.look = part.read
+def use_twins(session: "Session") -> None:
+    if not ENABLED:
+        return
+    _shadow(session, type(session), "_run_unobserved")
+    _shadow(session.observer, Observer, "handle", "_write_row")
+    _shadow(session.sites, Sites, "site_of")
+    _shadow(session.values, Values, "read", "written", "returned", "_locate")
+    _shadow(session.marks, Marks, "add")
+    _shadow(session.autograd, Autograd, "_add_gradients")
+    session.values.look = session.values.read
+
+
+def _shadow(part: object, mirrored: type, *names: str) -> None:
+    """Sets the twins on the part itself, which leaves the definitions in its class. A subclass's overrides stay."""
+    for name in names:
+        if getattr(type(part), name) is getattr(mirrored, name):
+            setattr(part, name, MethodType(getattr(_twins, name), part))

@@ -59,7 +59,7 @@ class Observer:
             if session.before_op is not None and call is not None:
                 session.before_op(operator.name)
         try:
-            if operator.runs_bare and call is not None and all(value.layout.is_plain for value in call.inputs):
+            if operator.is_ignored or (operator.runs_bare and call and all(v.layout.is_plain for v in call.inputs)):
                 result = operator.call(*args, **kwargs)
             else:
                 result = run_with_keys(operator, args, kwargs)

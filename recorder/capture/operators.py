@@ -108,7 +108,7 @@ class Operator:
         self.restores_versions = self.is_foreach and bool(declared_writes)
         simple = self.is_view or self.is_pointwise or self.allocates or family in _CALLS_NO_OTHER_OP
         self.runs_bare = schema is None or (namespace == "aten" and simple and not (self.restores_versions or may_copy))
-        self.call = func._op if namespace == "aten" else func
+        self.call = func._op if namespace in ("aten", "profiler") else func
         self.inner_autocasts = [
             key
             for key in ("AutocastCPU", "AutocastCUDA")

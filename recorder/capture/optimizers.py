@@ -109,7 +109,8 @@ class Optimizers:
         strings, values, marks = session.strings, session.values, session.marks
         owner = strings.id_of(optimizer_name)
         for name, parameter in self._parameters(optimizer):
-            state = {key: item for key, item in optimizer.state.get(parameter, {}).items() if torch.is_tensor(item)}
+            kept = optimizer.state.get(parameter, {})
+            state = {key: item for key, item in kept.items() if isinstance(item, torch.Tensor)}
             if parameter.requires_grad and values.read(parameter).index in self._found:
                 for tensor in (parameter, *state.values()):  # no op wrote it, but an extension's kernel may have
                     values.verified(tensor)

@@ -71,7 +71,7 @@ class Session:
         self.collectives = Collectives(self)
         self.regions = Regions(self)
         self.cuda_graphs = CudaGraphs(self)
-        use_twins(self.observer, self.sites, self.values, self.marks, self.autograd)
+        use_twins(self)
         self.mode = Mode(self.observer.handle)
         self._stance: Any = None
         self._is_flushing = False
@@ -177,10 +177,13 @@ class Session:
         if self.is_closed:
             return
         try:
-            with self.lock, Unobserved():
-                action(*args)
+            self._run_unobserved(action, args)
         except Exception as error:
             self.report_fault(error)
+
+    def _run_unobserved(self, action: Callable[..., object], args: tuple[Any, ...]) -> None:
+        with self.lock, Unobserved():
+            action(*args)
 
     def report_fault(self, error: Exception) -> None:
         if self.is_closed:  # a signal handler closed the trace under the code that it interrupted

@@ -30,6 +30,14 @@ static Object returned(Scope *s, const Object *a) {
     return TUPLE(s, value, as_bool(is_made));
 }
 
+static Object _locate(Scope *s, const Object *a) {
+    Location at;
+    if (!values_locate(s, a[0], a[1], &at)) return DEFINITION(s, "_locate", a[0], a[1]);
+    return TUPLE(s, at.tensor, at.memory, at.storage, at.layout, at.offset);
+}
+
+static Object _run_unobserved(Scope *s, const Object *a) { return session_run_unobserved(s, a[0], a[1], a[2]); }
+
 static Object add(Scope *s, const Object *a) {
     return marks_add(s, a[0], a[1], a[2], a[3], a[4] ? (int)integer(s, a[4]) : 0, a[5] ? integer(s, a[5]) : NO_TEXT);
 }
@@ -40,7 +48,7 @@ static Object _add_gradients(Scope *s, const Object *a) { return autograd_add_gr
 #define TWINS(X)                                                                                              \
     X("handle", handle, 4, 4) X("_write_row", _write_row, 4, 4) X("site_of", site_of, 2, 2)                   \
     X("read", read_value, 2, 3) X("written", written, 2, 3) X("returned", returned, 5, 5) X("add", add, 4, 6) \
-    X("_add_gradients", _add_gradients, 4, 4)
+    X("_locate", _locate, 2, 2) X("_add_gradients", _add_gradients, 4, 4) X("_run_unobserved", _run_unobserved, 3, 3)
 
 static Object run(Twin twin, const Object *given, Py_ssize_t count) {
     Object arguments[MOST_ARGUMENTS] = {NULL}; /* one that was left out stays NULL */

@@ -13,6 +13,7 @@
     X(split) X(own_keys) X(tensor_key) X(float_key) X(true_key) X(false_key)                                    \
     X(growth_never) X(growth_product) X(growth_quotient)                                                        \
     X(node_counter) X(current_node) X(current_fake_mode) X(fake) X(is_grad_enabled)                             \
+    X(set_grad_enabled) X(DisableTorchFunction) X(DisableTorchDispatch)                                         \
     X(Tensor) X(Parameter) X(dtype) X(shape) X(is_cpu) X(is_leaf) X(requires_grad) X(is_neg) X(stride)          \
     X(storage_offset) X(untyped_storage) X(data_ptr) X(nbytes)
 
@@ -61,6 +62,7 @@ void observer_before(Scope *s, Object observer, Object call);
 void observer_after(Scope *s, Object observer, Object call, Object result);
 Object observer_write_row(Scope *s, Object observer, Object call, const void *output_rows, size_t size, int flags);
 
+Object session_run_unobserved(Scope *s, Object session, Object action, Object args);
 Object evidence_copy_originals(Scope *s, Object evidence, Object call);
 Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor, int flags, int64_t optimizer);
 Object autograd_add_gradients(Scope *s, Object autograd, Object index, Object received, Object emitted);
