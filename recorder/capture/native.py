@@ -37,6 +37,7 @@ def _objects_for_c() -> dict[str, object]:
         **{name: getattr(torch._C.TensorBase, name) for name in _TENSOR_MEMBERS.split()},
         "data_ptr": torch._C.StorageBase.data_ptr,
         "nbytes": torch._C.StorageBase.nbytes,
+        "exchange": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         "partial": partial,
         "frames_from": frames_from,
         "run_with_keys": run_with_keys,

@@ -98,6 +98,9 @@ def unusual_tensors():
         (z * 2, z.conj() * 2, z.conj().imag + 1, z.imag + 1, z * 1j)
         (torch.eye(3).to_sparse() * 2, torch.ones(2, device="meta") + 1, torch.ones(2).as_subclass(Tagged) + 1)
         (torch.ones(0) + 1, torch.ones(2).to(torch.float8_e5m2), torch.cat([shared] * 300), descend(300))
+        for strides in ((1, 1), (4, 1), (9, 1)):  # the stride of a dimension of one element must survive
+            shared.as_strided((1, 4), strides) + 1
+        (torch.ones([1] * 10) + 1, torch.ones(2, dtype=torch.uint8).view(torch.uint4).detach(), torch.ones(2).to_mkldnn())
         torch.add(shared, 1, out=torch.empty(0))
         torch.empty(2, 3).t().fill_(1).t_().div_(2).div_(1e-30).div_(torch.zeros(()))
         shared.numpy()[0] += 1
@@ -113,6 +116,14 @@ def unusual_tensors():
 @pytest.mark.parametrize("build", [mlp, gpt, convnet, unusual_tensors])
 def test_models(build, tmp_path, monkeypatch):
     assert_twins_agree(build, 3, tmp_path, monkeypatch)
+
+
+def test_a_torch_without_the_dlpack_exchange_api(tmp_path, monkeypatch):
+    native._twins.bind(native._objects_for_c() | {"exchange": None})
+    try:
+        assert_twins_agree(unusual_tensors, 2, tmp_path, monkeypatch)
+    finally:
+        native._twins.bind(native._objects_for_c())
 
 
 @pytest.mark.parametrize("options", [{"keep_data": False}, {"save_ops": "aten.mul_"}, {"above": 1e-3}], ids=str)

@@ -1,13 +1,38 @@
 /* The twin of `Values._locate` in values.py. */
 #include "twins.h"
 
-static Object layout_of(Scope *s, Object values, Object tensor) {
-    if (!truth(s, get_described(s, tensor, bound.is_cpu)) || truth(s, CALL(s, bound.is_neg, tensor))) return NULL;
+enum { MOST_DIMS = 8 };
+
+static Object layout_by_getters(Scope *s, Object values, Object tensor) {
+    if (!truth(s, get_described(s, tensor, bound.is_cpu))) return NULL;
     /* A conjugate view finds the layout of its base, but no complex layout has a plan. */
     Object dtype = get_described(s, tensor, bound.dtype), shape = get_described(s, tensor, bound.shape);
     Object key = TUPLE(s, dtype, shape, CALL(s, bound.stride, tensor), Py_True, boxed(s, 0));
     Object layout = find(s, GET(s, values, "_layouts"), key);
     return layout && GET(s, layout, "plan") != Py_None ? layout : NULL;
+}
+
+/* A second key for the same layout, several times cheaper to make and to find. NULL where there is none. */
+static Object short_key(Scope *s, Object tensor) {
+    Description found;
+    if (s->failed || !bound.describe) return NULL;
+    if (bound.describe(tensor, &found)) return PyErr_Clear(), NULL;
+    if (found.device_type != DLPACK_CPU || found.ndim > MOST_DIMS || (found.ndim && !found.strides)) return NULL;
+    /* torch's own dtype, since several can share one of DLPack's. */
+    int64_t words[1 + 2 * MOST_DIMS] = {(int64_t)(uintptr_t)get_described(s, tensor, bound.dtype)}, *next = words + 1;
+    for (int dim = 0; dim < found.ndim; dim++) {
+        *next++ = found.shape[dim];
+        *next++ = found.strides[dim];
+    }
+    return s->failed ? NULL : own(s, PyBytes_FromStringAndSize((char *)words, (char *)next - (char *)words));
+}
+
+static Object layout_of(Scope *s, Object values, Object tensor) {
+    if (truth(s, CALL(s, bound.is_neg, tensor))) return NULL;
+    Object key = short_key(s, tensor), layouts = GET(s, values, "_layouts");
+    Object layout = key ? find(s, layouts, key) : NULL;
+    if (!layout && (layout = layout_by_getters(s, values, tensor)) && key) store(s, layouts, key, layout);
+    return layout;
 }
 
 static Object new_storage(Scope *s, Object values, Object memory, Object key) {

@@ -77,6 +77,9 @@ TWINS(ENTRY_POINT)
 static Object bind(Object Py_UNUSED(module), Object objects) {
 #define TAKE(name) if (!(bound.name = PyMapping_GetItemString(objects, #name))) return NULL;
     BOUND_OBJECTS(TAKE)
+    bool has_exchange = PyCapsule_IsValid(bound.exchange, DLPACK_CAPSULE);
+    const Exchange *exchange = has_exchange ? PyCapsule_GetPointer(bound.exchange, DLPACK_CAPSULE) : NULL;
+    bound.describe = exchange && exchange->major_version == DLPACK_MAJOR_VERSION ? exchange->describe : NULL;
     bound.measure = (stats_measure_function)PyCapsule_Import(STATS_MEASURE_CAPSULE, 0);
     return bound.measure ? Py_NewRef(Py_None) : NULL;
 }

@@ -3,6 +3,7 @@
 #define NANANALYZE_TWINS_H
 
 #include "../../stats/csrc/capsule.h"
+#include "dlpack.h"
 #include "rows.h"
 #include "scope.h"
 
@@ -15,10 +16,14 @@
     X(node_counter) X(current_node) X(current_fake_mode) X(fake) X(is_grad_enabled)                             \
     X(set_grad_enabled) X(DisableTorchFunction) X(DisableTorchDispatch)                                         \
     X(Tensor) X(Parameter) X(dtype) X(shape) X(is_cpu) X(is_leaf) X(requires_grad) X(is_neg) X(stride)          \
-    X(storage_offset) X(untyped_storage) X(data_ptr) X(nbytes)
+    X(storage_offset) X(untyped_storage) X(data_ptr) X(nbytes) X(exchange)
 
 #define DECLARE(name) Object name;
-extern struct Bound { BOUND_OBJECTS(DECLARE) stats_measure_function measure; } bound;
+extern struct Bound {
+    BOUND_OBJECTS(DECLARE)
+    stats_measure_function measure;
+    Describe describe; /* NULL with a torch that lacks it */
+} bound;
 #undef DECLARE
 
 /* The items of a `Measurement`. */
