@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from recorder.capture.methods import method_of
 from recorder.capture.rows import Strings, to_json
 from recorder.tracefile.schema import OperandFlag
 
@@ -109,6 +110,7 @@ class Operator:
         simple = self.is_view or self.is_pointwise or self.allocates or family in _CALLS_NO_OTHER_OP
         self.runs_bare = schema is None or (namespace == "aten" and simple and not (self.restores_versions or may_copy))
         self.call = func._op if namespace in ("aten", "profiler") else func
+        self.method = method_of(self.name)
         self.inner_autocasts = [
             key
             for key in ("AutocastCPU", "AutocastCUDA")

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import recorder
 from recorder import stats
 from recorder.capture import native
+from recorder.capture.methods import SAME_AS_METHOD
 from recorder.capture.observer import Observer
 from recorder.capture.sites import Sites
 from recorder.tracefile.reader import TraceFile
@@ -100,7 +102,11 @@ def unusual_tensors():
         (torch.ones(0) + 1, torch.ones(2).to(torch.float8_e5m2), torch.cat([shared] * 300), descend(300))
         for strides in ((1, 1), (4, 1), (9, 1)):  # the stride of a dimension of one element must survive
             shared.as_strided((1, 4), strides) + 1
-        (torch.ones([1] * 10) + 1, torch.ones(2, dtype=torch.uint8).view(torch.uint4).detach(), torch.ones(2).to_mkldnn())
+        (
+            torch.ones([1] * 10) + 1,
+            torch.ones(2, dtype=torch.uint8).view(torch.uint4).detach(),
+            torch.ones(2).to_mkldnn(),
+        )
         torch.add(shared, 1, out=torch.empty(0))
         torch.empty(2, 3).t().fill_(1).t_().div_(2).div_(1e-30).div_(torch.zeros(()))
         shared.numpy()[0] += 1
@@ -138,6 +144,37 @@ def test_runs_that_go_bad(case, tmp_path, monkeypatch):
     script = runpy.run_path(str(CASES / f"{case}.py"))
     # A form's first call is left to Python, so the second step is the one that tests the twins.
     assert_twins_agree(script["build"], max(script["STEPS"], 2), tmp_path, monkeypatch)
+
+
+class Listing(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.calls.append((str(func), repr((args, kwargs, result))))
+        return result
+
+
+def every_op_with_a_method():
+    aten, x, scalar = torch.ops.aten, torch.tensor([[1.0, 2.0], [3.0, 5.0]]), torch.tensor(3.0, dtype=torch.float64)
+    for other in (x + 1, scalar, 2, 0.5, True):
+        (x + other, x * other, x / other, x.add(other, alpha=2), aten.mul.Tensor(2, x), aten.div.Tensor(2.0, x))
+        x.clone().add_(other).mul_(other).div_(other)
+    (x - 1, x.sub(scalar, alpha=3), x.long() / 2, x.half() * 1e-9, x.sqrt(), x.relu(), x.tanh(), scalar.view([]))
+    x.clone().addcdiv_(x, x, value=-2).addcmul_(scalar, x).addcmul_(x, x, value=0.5).lerp_(x, 0.25).lerp_(x, 1)
+    (torch.addmm(x[0, 0], x, x), torch.addmm(x, x, x, beta=0, alpha=2), x.mm(x), x[None].bmm(x.unsqueeze(0)))
+    (x.detach(), x.t(), x.transpose(0, -1), x.view(-1), x.view(torch.int32))
+
+
+def test_an_op_run_through_its_method_reaches_the_kernel_as_it_came(tmp_path):
+    with Listing() as plain:
+        every_op_with_a_method()
+    with Listing() as recorded:
+        recorder.record(every_op_with_a_method, tmp_path / "run.h5", steps=2)
+    assert {name for name, _ in plain.calls} >= SAME_AS_METHOD
+    assert recorded.calls == plain.calls * 2
 
 
 def test_twins_serve_nearly_every_op(tmp_path, monkeypatch):

@@ -25,8 +25,13 @@ static bool runs_bare(Scope *s, Object operator, Object call) {
     return GET_TRUTH(s, operator, "runs_bare");
 }
 
+static Object quickest_function(Scope *s, Object operator, Object args) {
+    Object method = GET(s, operator, "method");
+    return truth(s, method) && length(s, args) && is_plain(item(s, args, 0)) ? method : GET(s, operator, "call");
+}
+
 static Object run_op(Scope *s, Object observer, Object operator, Object call, Object args, Object kwargs) {
-    Object function = runs_bare(s, operator, call) ? GET(s, operator, "call") : NULL;
+    Object function = runs_bare(s, operator, call) ? quickest_function(s, operator, args) : NULL;
     Object result = function ? own(s, PyObject_Call(function, args, kwargs)) : CALL(s, bound.run_with_keys, operator, args, kwargs);
     Object error = s->failed && PyErr_ExceptionMatches(PyExc_Exception) ? take_error(s) : NULL;
     if (error) {
