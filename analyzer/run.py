@@ -11,6 +11,7 @@ from analyzer.errors import AnalysisError
 from analyzer.trace import Progress, Trace
 
 StrPath = str | os.PathLike[str]
+_CACHE_BYTES_OF_ALL_RANKS = 384 << 20
 
 
 class Run:
@@ -21,6 +22,8 @@ class Run:
         with ExitStack() as opened:
             traces = [opened.enter_context(Trace(file, progress)) for file in files]
             self.traces = _by_rank(traces)
+            for trace in traces:
+                trace.file.cache_limit = min(trace.file.cache_limit, _CACHE_BYTES_OF_ALL_RANKS // len(traces))
             self._opened = opened.pop_all()
 
     def __enter__(self) -> "Run":

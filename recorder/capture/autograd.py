@@ -45,6 +45,7 @@ class Autograd:
         self.forward_ops: dict[int, ForwardOps] = {}  # by thread
         self._handles: list[Any] = []
         self._leaves: list[torch.Tensor] = []
+        self._gathered_names: set[int] = set()
         self._run_engine = _autograd._engine_run_backward
 
     def install(self) -> None:
@@ -173,7 +174,8 @@ class Autograd:
             names = {id(tensor): name for _, name, tensor in session.modules.tensors()}
             for gathered, shard in gathered_parameters(root for root, _, _ in session.modules._live_roots()):
                 if id(shard) in names:
-                    values.give_name(gathered, session.strings.id_of(f"{names[id(shard)]} (gathered)"))
+                    self._gathered_names.add(name := session.strings.id_of(f"{names[id(shard)]} (gathered)"))
+                    values.give_name(gathered, name)
 
     def _mark_gradients(self, leaves: list[torch.Tensor]) -> None:
         session = self._session
@@ -183,7 +185,8 @@ class Autograd:
             name = session.values.name_of(session.values.read(leaf, False))
             if not name and (name := session.strings.id_of(variable_name(leaf))):
                 session.values.give_name(leaf, name)
-            session.marks.add_gradient(leaf, name)
+            if name not in self._gathered_names or leaf.grad is not None:  # FSDP has moved it to the shard
+                session.marks.add_gradient(leaf, name)
 
 
 PHASE_MARKERS[Autograd._run_backward.__code__] = Phase.BACKWARD

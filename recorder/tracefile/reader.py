@@ -67,6 +67,7 @@ class TraceFile:
         self._name = files.shown(self.path)
         self._cache: OrderedDict[tuple[str, int], NDArray[np.uint8]] = OrderedDict()
         self._cached_bytes = 0
+        self.cache_limit = _CACHE_BYTES
         with contextlib.ExitStack() as resources, reading(self._name):
             file = resources.enter_context(files.open_trace(self.path))
             first = first_frame(file)
@@ -187,7 +188,7 @@ class TraceFile:
             return chunk
         chunk = self._cache[key] = self._file.chunk(dataset, index)
         self._cached_bytes += chunk.nbytes
-        while self._cached_bytes > _CACHE_BYTES:
+        while self._cached_bytes > self.cache_limit:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return chunk
 
