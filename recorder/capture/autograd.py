@@ -115,6 +115,8 @@ class Autograd:
             # A nested pass also ends in stand-ins, such as the inputs that a checkpoint detached.
             if not self.depth or isinstance(node.variable, torch.nn.Parameter):
                 self._leaves.append(node.variable)
+            if "torch.distributed.fsdp" in sys.modules:
+                self._name_if_gathered(node.variable)
             leaf = session.values.read(node.variable, False).index
         else:
             sequence, leaf = node._sequence_nr(), NO_ROW
@@ -168,19 +170,15 @@ class Autograd:
         self._handles, self._leaves, self.nodes = [], [], {}
         return leaves
 
-    def _name_gathered_parameters(self, leaves: list[torch.Tensor]) -> None:
+    def _name_if_gathered(self, leaf: torch.Tensor) -> None:
         session, values = self._session, self._session.values
-        if not all(values.storage_of(leaf).names for leaf in leaves):
-            names = {id(tensor): name for _, name, tensor in session.modules.tensors()}
-            for gathered, shard in gathered_parameters(root for root, _, _ in session.modules._live_roots()):
-                if id(shard) in names:
-                    self._gathered_names.add(name := session.strings.id_of(f"{names[id(shard)]} (gathered)"))
-                    values.give_name(gathered, name)
+        if isinstance(leaf, torch.nn.Parameter) and not values.storage_of(leaf).names:
+            for gathered, path in gathered_parameters(root for root, _, _ in session.modules._live_roots()):
+                self._gathered_names.add(name := session.strings.id_of(f"{path} (gathered)"))
+                values.give_name(gathered, name)
 
     def _mark_gradients(self, leaves: list[torch.Tensor]) -> None:
         session = self._session
-        if "torch.distributed.fsdp" in sys.modules and not self.depth:
-            self._name_gathered_parameters(leaves)
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
             name = session.values.name_of(session.values.read(leaf, False))
             if not name and (name := session.strings.id_of(variable_name(leaf))):

@@ -32,12 +32,15 @@ def goes_bad_unrecorded(case):
 def test_a_case_gets_its_answer(path, tmp_path):
     script = tmp_path / path.name
     script.write_text(on_gpu(path))
+    was_bad = goes_bad_unrecorded(runpy.run_path(str(path)))
     with torch.device("cuda"):
         case = runpy.run_path(str(script))
         try:
             loss_goes_bad = goes_bad_unrecorded(case)
         except (RuntimeError, TypeError) as error:
             pytest.skip(f"the case itself does not run on a GPU: {error}")
+        if was_bad and not loss_goes_bad:
+            pytest.skip("the case's loss stays finite here, even unrecorded")
         recorder.record(case["build"](), tmp_path / "run.h5", steps=case["STEPS"])
 
     finding, expected = analyse(tmp_path / "run.h5"), case["EXPECT"]["verdict"]
