@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from recorder.capture import deep_graphs
 from recorder.capture.forward_ops import ForwardOp, ForwardOps
 from recorder.capture.private import never_compiled
 from recorder.capture.rows import packer
@@ -59,6 +60,7 @@ class Autograd:
             _autograd._engine_run_backward = self._run_engine
 
     def end_step(self) -> None:
+        deep_graphs.release_unused()
         for table in self.forward_ops.values():
             table.end_step()
 
@@ -84,6 +86,7 @@ class Autograd:
     def _enter(self, outputs: Sequence[Any]) -> None:
         session = self._session
         if not self.depth:
+            deep_graphs.release_unused()
             session.steps.before_work()
         loss = session.strings.id_of("loss")
         for output in outputs:
@@ -166,6 +169,7 @@ class Autograd:
     def _release_graph(self) -> list[torch.Tensor]:
         for handle in self._handles:
             handle.remove()
+        self._session.safely(deep_graphs.anchor, self.nodes)
         leaves = self._leaves
         self._handles, self._leaves, self.nodes = [], [], {}
         return leaves
