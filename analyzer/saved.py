@@ -35,7 +35,7 @@ def _elements(data: bytes, dtype: str) -> NDArray[Any] | None:
     if dtype == "float8_e5m2":
         return (np.frombuffer(data, "u1").astype(np.uint16) << 8).view(np.float16).astype(np.float32)
     if dtype == "float8_e4m3fn":
-        return _e4m3fn_numbers()[np.frombuffer(data, "u1")]
+        return _e4m3fn_numbers().take(np.frombuffer(data, "u1"))
     known = dtype in np.sctypeDict and np.dtype(dtype).kind in "biufc"
     return np.frombuffer(data, dtype) if known else None
 

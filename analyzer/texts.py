@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from recorder.tracefile.reader import TraceFile
-
 from analyzer.model import Frame, Layout, Operator, TensorArgument, TorchArgument
+from recorder.tracefile.reader import TraceFile
 
 
 class Texts:

@@ -7,15 +7,16 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from recorder.tracefile.reader import TraceFile
 
 from analyzer.errors import AnalysisError
 from analyzer.model import Op
 from analyzer.notes import Note, Notes
 from analyzer.step import Step
 from analyzer.texts import Texts
+from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.schema import STEP_TABLES, StepFlag
 
+NO_OPS = "no op was recorded"
 _STEPS_IN_MEMORY = 8
 Progress = Callable[[int, int], None]
 
@@ -110,7 +111,7 @@ class Trace:
         if not self.file.closed and not gaps:
             gaps.append("the recording was not closed: it was killed or is still running, so later steps are missing")
         if not self.op_count:
-            gaps.append("no op was recorded")
+            gaps.append(NO_OPS)
         return tuple(gaps)
 
     def source(self, file: str) -> dict[int, str]:

@@ -133,7 +133,8 @@ class Sink:
     def _write_strings(self) -> None:
         if not (new := self._strings.take_new()):
             return
-        if self._limit is None or self._fits(self._size_of(*(text.encode("utf-8", "replace") for _, text in new)), new):
+        texts = (text.encode("utf-8", "replace") for _, text in new)
+        if self._limit is None or self._fits(2 * (self._size_of(*texts) + 8 * len(new))):  # they are written twice
             self._queue.append((self._journal.write_strings, (new,)))
             self._drain()
         else:  # whatever came next could refer to them
@@ -143,8 +144,7 @@ class Sink:
     def _size_of(self, *contents: bytes | bytearray) -> int:
         return 0 if self._limit is None else len(zstandard.compress(b"".join(contents), -1)) + _FRAME_BYTES
 
-    def _fits(self, size: int, strings: list[tuple[int, str]] | None = None) -> bool:
-        size += 8 * len(strings or ())
+    def _fits(self, size: int) -> bool:
         return self._limit is None or (not self._is_full and self._journal.size + size <= self._limit)
 
     def _say(self, kind: str, message: str, detail: str = "") -> None:

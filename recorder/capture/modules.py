@@ -42,7 +42,7 @@ class Modules:
         visible = {id(each): each for each in chain(known, running, (item for _, item in variables), [module])}
         parts = {key: {id(part) for part in _parts(each)} for key, each in visible.items()}
         root = max((each for key, each in visible.items() if id(module) in parts[key]), key=lambda m: len(parts[id(m)]))
-        label = next((name for name, item in variables if item is root and name != "self"), type(root).__name__)
+        label = _label(root, variables)
         if root is module and not _has_contents(module):  # such as `nn.Softmax()(x)`, made anew for each call
             name_id = self._throwaways[stack_id, type(module)] = self._strings.id_of(label)
             return name_id
@@ -94,6 +94,13 @@ class Modules:
             for role, name, tensor in named_tensors(root, prefix):
                 flags = ValueFlag.PARAMETER if role is Role.PARAMETER else 0
                 self._values.give_name(tensor, self._strings.id_of(name), flags)
+
+
+def _label(root: Module, variables: list[tuple[str, Module]]) -> str:
+    """The user's variable, unless a part has that name too, as `model.model` does; otherwise the user's class."""
+    unnamed = [part for path, part in _paths(root) if not path]  # the root, and the model inside its wrappers
+    names = (name for name, item in variables if item is root and name != "self" and name not in unnamed[-1]._modules)
+    return next(names, type(unnamed[-1]).__name__)
 
 
 def _running_modules() -> list[Module]:

@@ -374,3 +374,18 @@ def test_notebook_cells_and_code_with_no_file(path):
     recorder.record(lambda: [exec(compile("torch.ones(1)", file, "exec")) for file in (cell, "<string>")], path)
 
     assert [(op.location.file, op.location.code) for op in ops_of(path)] == [(cell, "torch.ones(1)"), ("<string>", "")]
+
+
+def test_a_root_is_not_named_like_one_of_its_parts(path):
+    class Language(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.Tanh()
+
+        def forward(self, x):
+            return self.model(x).exp()
+
+    model = Language()
+    recorder.record(lambda: model(torch.ones(2)), path)
+
+    assert [ops_of(path, family)[0].module for family in ("tanh", "exp")] == ["model", "Language"]

@@ -170,3 +170,14 @@ def test_sample(sample, cause, code, tmp_path, monkeypatch):
     culprit = analyse(f"{sample}.h5").culprit
 
     assert culprit.cause == cause and code in culprit.op.location.code
+
+
+def test_a_watched_run_that_stayed_healthy_is_clean(tmp_path):
+    model = nn.Linear(2, 1)
+    with recorder.watch(lambda: model(torch.ones(2)).sum().backward(), tmp_path / "run.h5", state=[model]) as step:
+        for _ in range(3):
+            step()
+
+    result = run("first-bad", tmp_path / "run.h5")
+
+    assert result.exit_code == 0 and "checked every step up to 2" in result.output

@@ -12,7 +12,7 @@ from analyzer.findings.first_bad.harms import Harms, Suspect
 from analyzer.findings.first_bad.scan import INF, NAN, stretches
 from analyzer.findings.first_bad.sources import describe
 from analyzer.run import Run
-from analyzer.trace import Progress
+from analyzer.trace import NO_OPS, Progress
 from analyzer.words import counted, op_at
 from recorder.tracefile.schema import Role
 
@@ -20,6 +20,7 @@ from recorder.tracefile.schema import Role
 _LATER_CARRIERS = 2000
 _LATER_STEPS = 32
 _SCALE_DEPENDENT = ("overflow", "cast-overflow", "unknown", "compiled-region")
+_UPDATED = (Role.PARAMETER, Role.STATE)  # a state is named like "exp_avg of head.weight"
 _MAX_OTHERS = 50
 
 
@@ -50,7 +51,7 @@ class _Search:
             for suspects in harms.by_step(stretch):
                 if is_done := self._has_seen_enough(suspects[0].harm.step):
                     break
-                self._follow(harms, suspects)
+                self._follow_step(harms, suspects)
             self.harmless.collect(rank, stretch, self._first_bad_step)
             self._ops_scanned += stretch.op_count
             if self._progress:
@@ -62,6 +63,14 @@ class _Search:
     def _has_seen_enough(self, step: int) -> bool:
         is_spent = len(self.flow.carriers) > self._carriers_allowed or step > self._first_bad_step + _LATER_STEPS
         return step > self._first_bad_step and is_spent
+
+    def _follow_step(self, harms: Harms, suspects: list[Suspect]) -> None:
+        """A parameter that took a bad gradient, and its optimizer state, can lead to no earlier source."""
+        known = len(self.cases)
+        self._follow(harms, [suspect for suspect in suspects if suspect.role not in _UPDATED])
+        gradients = {case.suspect.harm.name for case in self.cases[known:] if case.suspect.role is Role.GRADIENT}
+        updated = [suspect for suspect in suspects if suspect.role in _UPDATED]
+        self._follow(harms, [each for each in updated if each.harm.name.rpartition(" of ")[2] not in gradients])
 
     def _follow(self, harms: Harms, suspects: list[Suspect]) -> None:
         harmed = {suspect.harm.value: suspect.harm.rank for suspect in suspects if suspect.harm.value}
@@ -116,6 +125,10 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
             return replace(
                 answer, verdict="bad", harm=Harm(facts["role"], facts["name"], facts["step"], trace.rank, None)
             )
+    watched = [step for note in run.trace().notes("history") for step in note.facts["steps"]]
+    if watched and not run.op_count and all(gap.endswith(NO_OPS) for gap in run.gaps):
+        remark = f"`watch` checked every step up to {max(watched)} and found none bad, so it recorded none"
+        return replace(answer, verdict="clean", gaps=(), remarks=(remark, *answer.remarks))
     return answer
 
 

@@ -34,6 +34,7 @@ def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
         is_input = cause.slug == "bad-input" or cause.slug.startswith("broken-")
         evidence = [f"{lineage.describe(carrier.value)} holds {contents(carrier.value)}"]
         evidence[0] += f", {form(carrier.value)}" if carrier.value.name else ""
+        evidence = evidence if carrier.value.summary else []
         op = replace(op, phase="input") if is_input else op
     else:
         scene = scene_of(step, carrier)

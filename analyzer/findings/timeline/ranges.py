@@ -71,7 +71,7 @@ class _Outputs:
 
 
 def _by_products(step: Step) -> NDArray[np.bool_]:
-    """The operand rows that are no activations: the seed of `backward`, and the 1 / std that a normalisation saves."""
+    """The operand rows that are no activations: the seed of `backward`, a norm's 1 / std, a loss's total weight."""
     operators, of_op = np.unique(step.column("ops", "operator"), return_inverse=True)
     kept = np.array([_outputs_kept(step.trace.texts.operator(each).family) for each in operators.tolist()])[of_op]
     end = step.operand_starts[:-1] + step.column("ops", "inputs") + kept
@@ -81,7 +81,7 @@ def _by_products(step: Step) -> NDArray[np.bool_]:
 
 
 def _outputs_kept(family: str) -> float:
-    return 0 if family == "ones_like" else 1 if "_norm" in family else np.inf
+    return 0 if family == "ones_like" else 1 if "_norm" in family or family.startswith("nll_loss") else np.inf
 
 
 class Ranges:
