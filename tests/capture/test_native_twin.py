@@ -124,6 +124,11 @@ def test_models(build, tmp_path, monkeypatch):
     assert_twins_agree(build, 3, tmp_path, monkeypatch)
 
 
+def test_summaries_that_are_read_back_in_batches(tmp_path, monkeypatch):
+    monkeypatch.setenv("NANANALYZE_BATCHED", "1")
+    assert_twins_agree(convnet, 2, tmp_path, monkeypatch)
+
+
 def test_a_torch_without_the_dlpack_exchange_api(tmp_path, monkeypatch):
     native._twins.bind(native._objects_for_c() | {"exchange": None})
     try:
@@ -168,13 +173,15 @@ def every_op_with_a_method():
     (x.detach(), x.t(), x.transpose(0, -1), x.view(-1), x.view(torch.int32))
 
 
-def test_an_op_run_through_its_method_reaches_the_kernel_as_it_came(tmp_path):
-    with Listing() as plain:
-        every_op_with_a_method()
-    with Listing() as recorded:
-        recorder.record(every_op_with_a_method, tmp_path / "run.h5", steps=2)
-    assert {name for name, _ in plain.calls} >= SAME_AS_METHOD
-    assert recorded.calls == plain.calls * 2
+def test_an_op_run_through_its_method_reaches_the_kernel_as_it_came(tmp_path, monkeypatch):
+    calls = {}
+    for enabled in (False, True):
+        monkeypatch.setattr(native, "ENABLED", enabled)
+        with Listing() as listing:
+            recorder.record(every_op_with_a_method, tmp_path / "run.h5", steps=2)
+        calls[enabled] = listing.calls
+    assert {name for name, _ in calls[False]} >= SAME_AS_METHOD
+    assert calls[True] == calls[False]
 
 
 def test_twins_serve_nearly_every_op(tmp_path, monkeypatch):
