@@ -3,7 +3,7 @@
 Method: one thread and default options. A round runs plain steps, one whole recording, plain steps again, and then
 `detect_anomaly` and `DebugMode`. The recording's time runs from opening the file to the end of sealing, its slower
 first step included, and is divided by its steps. Each figure is the median over the rounds of a ratio within one round.
-Two steps before the first round, which pay for imports and warm the allocator, are left out.
+Two steps before the first round, which pay for imports and warm the allocator, are left out. It takes a few minutes.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from torch.utils._debug_mode import DebugMode
 import recorder
 from tests.benchmarks import workloads
 
-STEPS_PER_RECORDING = {"mlp": 100, "gpt": 8, "resnet": 8}
+STEPS_PER_RECORDING = {"mlp": 100, "gpt": 20, "resnet": 20}
 
 
 def plain(step, steps):
@@ -50,10 +50,10 @@ def one_round(step, steps, clock):
         contender(step, count)
         return (clock() - start) / count
 
-    before = seconds_per_step(plain, steps // 4)
+    before = seconds_per_step(plain, steps // 5)
     ours = seconds_per_step(recorded, steps)
-    base = (before + seconds_per_step(plain, steps // 4)) / 2
-    others = seconds_per_step(detect_anomaly, steps // 8), seconds_per_step(debug_mode, steps // 32)
+    base = (before + seconds_per_step(plain, steps // 5)) / 2
+    others = seconds_per_step(detect_anomaly, steps // 10), seconds_per_step(debug_mode, steps // 32)
     return base * 1e3, ours / base, *(seconds / base for seconds in others)
 
 

@@ -109,6 +109,8 @@ def unusual_tensors():
         )
         torch.add(shared, 1, out=torch.empty(0))
         torch.empty(2, 3).t().fill_(1).t_().div_(2).div_(1e-30).div_(torch.zeros(()))
+        torch._foreach_mul_([shared, shared], 1.0)
+        (torch.ones(20).unbind(), shared.chunk(2), torch.max(shared, 0, out=(torch.ones(()), torch.tensor(0))))
         shared.numpy()[0] += 1
         with recorder.expected():
             (shared * 0).log()

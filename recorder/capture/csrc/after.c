@@ -1,39 +1,82 @@
-/* The twin of `Observer._after` in observer.py, for an op with at most one output. */
+/* The twin of `Observer._after` in observer.py, for an op with few outputs. */
 #include "twins.h"
 
-static bool is_usual(Scope *s, Object call, Object result) {
-    Object written = GET(s, GET(s, call, "form"), "written");
-    if (!length(s, written)) return is_plain(result) || PyFloat_CheckExact(result);
-    return length(s, written) == 1 && item(s, GET(s, call, "tensors"), integer(s, item(s, written, 0))) == result;
+enum { MOST_OUTPUTS = 16 };
+
+typedef struct {
+    size_t count;
+    Object tensors[MOST_OUTPUTS], lanes[MOST_OUTPUTS];
+    bool is_overwritten[MOST_OUTPUTS];
+} Outputs;
+
+static bool add_output(Outputs *outputs, Object tensor, Object lane, bool is_overwritten) {
+    if (outputs->count == MOST_OUTPUTS || !is_plain(tensor)) return false;
+    outputs->tensors[outputs->count] = tensor;
+    outputs->lanes[outputs->count] = lane;
+    outputs->is_overwritten[outputs->count++] = is_overwritten;
+    return true;
 }
 
-static Object output_of(Scope *s, Object session, Object call, Object result, bool *is_made) {
-    Object values = GET(s, session, "values");
-    *is_made = GET_TRUTH(s, GET(s, call, "form"), "written");
-    if (*is_made) return values_written(s, values, result);
-    Object operator = GET(s, call, "operator");
-    return values_returned(s, values, result, operator, GET(s, call, "tensors"), GET(s, call, "inputs"), is_made);
+static bool add_returned(Scope *s, Outputs *outputs, Object result) {
+    if (result == Py_None || PyFloat_CheckExact(result)) return true;
+    if (!PyTuple_CheckExact(result) && !PyList_CheckExact(result))
+        return add_output(outputs, result, boxed(s, (int64_t)outputs->count), false);
+    for (Py_ssize_t place = 0; place < length(s, result); place++) {
+        Object part = item(s, result, place);
+        if (part != Py_None && !add_output(outputs, part, boxed(s, (int64_t)outputs->count), false)) return false;
+    }
+    return true;
+}
+
+static bool add_overwritten(Scope *s, Outputs *outputs, Object call) {
+    Object form = GET(s, call, "form"), written = GET(s, form, "written");
+    for (Py_ssize_t index = 0; index < length(s, written); index++) {
+        int64_t place = integer(s, item(s, written, index));
+        Object tensor = item(s, GET(s, call, "tensors"), place);
+        bool is_returned = false;
+        for (size_t output = 0; output < outputs->count; output++) {
+            if (outputs->tensors[output] != tensor) continue;
+            if (outputs->is_overwritten[output]) return false; /* it was given twice */
+            is_returned = outputs->is_overwritten[output] = true;
+        }
+        if (!is_returned && !add_output(outputs, tensor, item(s, GET(s, form, "lanes"), place), true)) return false;
+    }
+    return true;
+}
+
+/* Returns whether the op made an inf or a nan. */
+static bool declare_outputs(Scope *s, Object values, Object call, const Outputs *outputs, OperandRow *rows) {
+    Object operator = GET(s, call, "operator"), tensors = GET(s, call, "tensors"), inputs = GET(s, call, "inputs");
+    Object declared[MOST_OUTPUTS];
+    bool non_finite = false;
+    for (size_t output = 0; output < outputs->count; output++) {
+        Object tensor = outputs->tensors[output];
+        bool is_made = outputs->is_overwritten[output];
+        Object value = declared[output] = is_made ? values_written(s, values, tensor)
+                                                  : values_returned(s, values, tensor, operator, tensors, inputs, &is_made);
+        rows[output] = (OperandRow){(int32_t)GET_INTEGER(s, value, "index"), is_made ? OPERAND_WRITTEN : 0};
+        non_finite |= is_made && value_is_non_finite(s, value);
+    }
+    SET(s, call, "results", new_list(s, outputs->tensors, outputs->count));
+    SET(s, call, "lanes", new_list(s, outputs->lanes, outputs->count));
+    SET(s, call, "outputs", new_list(s, declared, outputs->count));
+    return non_finite;
 }
 
 void observer_after(Scope *s, Object observer, Object call, Object result) {
-    if (!is_exactly(observer, bound.Observer) || !is_usual(s, call, result)) {
+    Outputs outputs;
+    outputs.count = 0;
+    if (!is_exactly(observer, bound.Observer) || !add_returned(s, &outputs, result) || !add_overwritten(s, &outputs, call)) {
         METHOD(s, "_after", observer, call, result);
         return;
     }
     Object session = GET(s, observer, "_session"), evidence = GET(s, session, "evidence");
-    size_t outputs = is_plain(result);
-    bool is_made = false;
-    Object value = outputs ? output_of(s, session, call, result, &is_made) : NULL, lane = boxed(s, 0);
-    SET(s, call, "results", new_list(s, &result, outputs));
-    SET(s, call, "lanes", new_list(s, &lane, outputs));
-    SET(s, call, "outputs", new_list(s, &value, outputs));
-    OperandRow row = {outputs ? (int32_t)GET_INTEGER(s, value, "index") : NO_ROW, is_made ? OPERAND_WRITTEN : 0};
-
+    OperandRow rows[MOST_OUTPUTS];
+    bool non_finite = declare_outputs(s, GET(s, session, "values"), call, &outputs, rows);
     Object index = GET(s, GET(s, session, "rows"), "op_count");
     SET(s, call, "index", index);
-    if ((is_made && value_is_non_finite(s, value)) || GET_TRUTH(s, evidence, "has_requests"))
-        METHOD(s, "safely", session, GET(s, evidence, "examine"), call);
-    observer_write_row(s, observer, call, &row, outputs * sizeof row, 0);
+    if (non_finite || GET_TRUTH(s, evidence, "has_requests")) METHOD(s, "safely", session, GET(s, evidence, "examine"), call);
+    observer_write_row(s, observer, call, rows, outputs.count * sizeof *rows, 0);
     int64_t ops_per_flush = integer(s, bound.ops_per_flush);
     if (ops_per_flush && (integer(s, index) + 1) % ops_per_flush == 0) METHOD(s, "flush", session);
 }
