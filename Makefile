@@ -15,7 +15,7 @@ test: .venv/test-ready
 test-gpu: .venv/test-ready
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA device')"
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/python tests/benchmarks/gpu.py
+	$(BIN)/python -m tests.benchmarks.gpu
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .
@@ -24,7 +24,7 @@ lint: .venv/test-ready
 	$(BIN)/lint-imports
 
 benchmark: .venv/test-ready
-	$(BIN)/python tests/benchmarks/overhead.py
+	$(BIN)/python -m tests.benchmarks.overhead
 
 .venv/demo-ready: pyproject.toml setup.py $(C_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

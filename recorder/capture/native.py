@@ -35,8 +35,7 @@ def _objects_for_c() -> dict[str, object]:
     return {
         **{each.__name__: each for each in named},
         **{name: getattr(torch._C.TensorBase, name) for name in _TENSOR_MEMBERS.split()},
-        "data_ptr": torch._C.StorageBase.data_ptr,
-        "nbytes": torch._C.StorageBase.nbytes,
+        **{name: getattr(torch._C.StorageBase, name) for name in ("data_ptr", "nbytes")},
         "exchange": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         "partial": partial,
         "frames_from": frames_from,

@@ -1,25 +1,21 @@
 """Times `nananalyze diff` on two traces of a million ops each, and of a quarter of that. Exits 1 over 10 s or 1 GB.
 
-python tests/benchmarks/diff_scale.py
+python -m tests.benchmarks.diff_scale
 
 One real step is recorded and its rows are repeated, as many steps or as a single one. The second run has bfloat16
 autocast and an extra op, so that no value is equal, the ops do not line up, and all of both traces is read.
 """
 
-import json
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 from recorder.tracefile.journal import JournalWriter
-from recorder.tracefile.reader import TraceFile
-from recorder.tracefile.schema import STEP_TABLES
 from recorder.tracefile.seal import seal
+from tests.benchmarks.repeated import read_steps, run_command
 
 OPS = 1_000_000
 MOST_SECONDS, MOST_BYTES = 10, 1e9
@@ -60,15 +56,6 @@ def record_step(trace, changed):
     recorder.record(step, trace)
 
 
-def read_step(trace):
-    with TraceFile(trace) as file:
-        tables = {name: np.empty(file.rows(name), STEP_TABLES[name]) for name in (*REFERENCES, "scalars")}
-        for name, rows in tables.items():
-            for column in rows.dtype.names:
-                rows[column] = file.column(name, column)
-        return file.header, [(one, file.text(one)) for one in file.column("strings", "id").tolist()], tables
-
-
 def copies_of(tables, numbers, one_step):
     part = {}
     for name, rows in tables.items():
@@ -82,7 +69,8 @@ def copies_of(tables, numbers, one_step):
 
 
 def repeat(step, trace, copies, one_step):
-    header, strings, tables = step
+    header, strings, (recorded,) = step
+    tables = {name: recorded[name] for name in (*REFERENCES, "scalars")}
     writer = JournalWriter(trace, header, overwrite=True)
     writer.write_strings(strings)
     stride = COPIES_IN_A_PART if one_step else 1
@@ -95,35 +83,22 @@ def repeat(step, trace, copies, one_step):
     seal(trace)
 
 
-def measure(a, b):
-    """The whole command, with Python's start-up: its answer, wall and CPU seconds, and peak memory."""
-    command = [sys.executable, "-c", "from analyzer.commands import main; main()", "diff", a, b, "--json"]
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        answer = json.load(process.stdout)
-        usage = os.wait4(process.pid, 0)[2]
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return answer, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak
-
-
 def main(folder):
-    subprocess.run([sys.executable, __file__, folder], check=True)  # a child inherits its parent's peak memory
-    steps, passed = [read_step(folder / f"{changed}.h5") for changed in (False, True)], True
+    subprocess.run([sys.executable, "-m", __spec__.name, folder], check=True)  # keeps torch out of here
+    steps, passed = [read_steps(folder / f"{changed}.h5") for changed in (False, True)], True
     traces = folder / "a.h5", folder / "b.h5"
     for one_step in (False, True):
         times = []
         for ops in (OPS // 4, OPS):
             for step, trace in zip(steps, traces, strict=True):
-                repeat(step, trace, -(-ops // len(steps[0][2]["ops"])), one_step)
-            answer, seconds, cpu, peak = measure(*traces)
-            times.append(cpu)
+                repeat(step, trace, -(-ops // len(steps[0][2][0]["ops"])), one_step)
+            done = run_command("diff", *traces, "--json")
+            answer, seconds, peak = done.answer, done.seconds, done.peak_bytes
+            times.append(seconds)
             extent = f"{answer['ops']:9,} ops in all, {answer['steps']:5,} steps"
-            print(
-                f"{extent}: {answer['verdict']} in {seconds:5.2f} s ({cpu:5.2f} of CPU), {peak / 1e6:4.0f} MB",
-                flush=True,
-            )
+            print(f"{extent}: {answer['verdict']} in {seconds:5.2f} s, {peak / 1e6:4.0f} MB", flush=True)
             passed &= answer["verdict"] == "close" and seconds < MOST_SECONDS and peak < MOST_BYTES
-        print(f"four times the ops took {times[1] / times[0]:.1f} times the CPU")
+        print(f"four times the ops took {times[1] / times[0]:.1f} times as long")
     return passed
 
 

@@ -1,4 +1,4 @@
-"""GPT-2 (124M) on a GPU, recorded and under `detect_anomaly`: python tests/benchmarks/gpu.py [BATCH] [--dry-run]
+"""GPT-2 (124M) on a GPU, recorded and under `detect_anomaly`: python -m tests.benchmarks.gpu [BATCH] [--dry-run]
 
 `--dry-run` only checks this script, with a tiny model on the CPU.
 """

@@ -1,6 +1,6 @@
 """Draws a chain of 100,000 autograd nodes, and compares the times with those of a chain a tenth as long.
 
-python tests/benchmarks/long_chain_graph.py
+python -m tests.benchmarks.long_chain_graph
 """
 
 import tempfile

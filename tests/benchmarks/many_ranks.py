@@ -1,4 +1,4 @@
-"""Time and memory of `first-bad` over many rank files: python tests/benchmarks/many_ranks.py [RANKS] [OPS]
+"""Time and memory of `first-bad` over many rank files: python -m tests.benchmarks.many_ranks [RANKS] [OPS]
 
 Recording every rank would take minutes. So two ranks are recorded under DDP, a healthy one and the last one, whose last
 step has a fault. The other files are copies of the healthy one with another rank in their header.
@@ -8,11 +8,11 @@ import json
 import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from tests.benchmarks.repeated import run_command
 
 OPS_PER_STEP = 500  # a little under what the model below runs
 
@@ -65,17 +65,13 @@ def main():
         for rank in range(ranks):
             copy_as_rank(folder / f"pair.rank{int(rank == ranks - 1)}.h5", folder / f"run.rank{rank}.h5", rank, ranks)
         size = (folder / "run.rank0.h5").stat().st_size
-        command = [Path(sys.executable).with_name("nananalyze"), "first-bad", folder / "run.h5", "--json"]
-        start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            answer = json.load(process.stdout)
-            usage = os.wait4(process.pid, 0)[2]
-        seconds = time.perf_counter() - start
+        done = run_command("first-bad", folder / "run.h5", "--json")
+    answer = done.answer
     culprit = answer["culprit"]
     assert (culprit["rank"], culprit["step"], culprit["op"]) == (ranks - 1, steps - 1, "aten.log.default"), culprit
     assert not answer["gaps"], answer["gaps"]
     print(f"{ranks} ranks of {answer['ops'] // ranks:,} ops and {size / 1e6:.1f} MB: found on rank {culprit['rank']}")
-    print(f"{seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU), {usage.ru_maxrss / 1024:.0f} MiB at most")
+    print(f"{done.seconds:.1f} s, {done.peak_bytes / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

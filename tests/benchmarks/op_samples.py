@@ -2,7 +2,7 @@
 
 Exits 1 if recording makes one raise or leaves a gap, or if `first-bad` fails on a trace.
 
-python tests/benchmarks/op_samples.py [OP_NAME ...]
+python -m tests.benchmarks.op_samples [OP_NAME ...]
 """
 
 import sys

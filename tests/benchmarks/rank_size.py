@@ -1,4 +1,4 @@
-"""Bytes that one of 1,000 DDP ranks writes per step: python tests/benchmarks/rank_size.py
+"""Bytes that one of 1,000 DDP ranks writes per step: python -m tests.benchmarks.rank_size
 
 The model has GPT-2's 12 layers but is narrow, since a trace's size follows the count of ops and not their size.
 The other 999 ranks are torch's fake process group.

@@ -1,6 +1,6 @@
 """Compares training steps of distilbert/distilgpt2, which it downloads by name. Exits 1 on a wrong answer.
 
-python tests/benchmarks/real_weights_diff.py [FOLDER]     FOLDER keeps the traces
+python -m tests.benchmarks.real_weights_diff [FOLDER]     FOLDER keeps the traces
 """
 
 import sys

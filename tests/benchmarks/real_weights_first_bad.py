@@ -1,6 +1,6 @@
 """`first-bad` on google/flan-t5-small, which overflows under float16 autocast and clamps its infs after `.half()`.
 
-Downloads the model. python tests/benchmarks/real_weights_first_bad.py
+Downloads the model. python -m tests.benchmarks.real_weights_first_bad
 """
 
 import tempfile

@@ -1,6 +1,6 @@
 """Draws google-bert/bert-base-uncased with a square root at zero in its loss. Downloads the model by name.
 
-python tests/benchmarks/real_weights_graph.py [FOLDER]     FOLDER keeps the trace, the pictures and the report
+python -m tests.benchmarks.real_weights_graph [FOLDER]     FOLDER keeps the trace, the pictures and the report
 """
 
 import subprocess

@@ -1,13 +1,13 @@
-"""Bytes per op of a sealed trace, saved tensors aside: python tests/benchmarks/size.py [STEPS]"""
+"""Bytes per op of a sealed trace, saved tensors aside: python -m tests.benchmarks.size [STEPS]"""
 
 import sys
 import tempfile
 from pathlib import Path
 
 import h5py
-import workloads
 
 import recorder
+from tests.benchmarks import workloads
 
 TENSORS = ("note_data",)
 PARTS_SHOWN = 3

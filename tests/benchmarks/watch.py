@@ -1,6 +1,6 @@
 """What `watch` costs beside the plain step, and whether memory stays flat in a long run.
 
-python tests/benchmarks/watch.py [time] [memory]
+python -m tests.benchmarks.watch [time] [memory]
 """
 
 import argparse
@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 import torch
-import workloads
 
 import recorder
+from tests.benchmarks import workloads
 
 EARLY, LATE = 2_000, 20_000
 
