@@ -11,7 +11,8 @@ class RecorderWarning(RuntimeWarning):
 
 def warn(message: str) -> None:
     try:
-        warnings.warn(f"nananalyze: {message}", RecorderWarning, stacklevel=2)
+        # With no real file, Python quotes no line of ours under the message.
+        warnings.warn_explicit(f"nananalyze: {message}", RecorderWarning, "<recorder>", 0, module="recorder")
     except RecorderWarning as warning:  # `-W error` must not turn a fault of ours into the end of the run
         with suppress(OSError, ValueError):
             print(warning, file=sys.stderr)

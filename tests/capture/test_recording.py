@@ -269,6 +269,8 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_trace(path):
 
     step()
     previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    callbacks = gc.callbacks[:]
+    gc.callbacks.clear()  # hypothesis leaves one, and Python drops an exception that lands in it
     try:
         for delay in np.random.default_rng(0).uniform(0.001, 0.03, 15):
             with pytest.raises(KeyboardInterrupt), recorder.Recorder(path, overwrite=True):
@@ -278,6 +280,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_trace(path):
             assert torch.is_grad_enabled() and _get_current_dispatch_mode() is None
             assert all(len(op.inputs) == 3 for op in ops_of(path, "addmm"))
     finally:
+        gc.callbacks[:] = callbacks
         signal.signal(signal.SIGVTALRM, previous)
 
 

@@ -10,12 +10,11 @@ from recorder.stats import cuda, rows, twin
 from tests.stats import examples
 from tests.stats.reference import assert_right, unpack
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
 
 @pytest.mark.filterwarnings("error:nananalyze dropped")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_used_buffer_is_filled_again_and_read_back_at_once(device):
     tensors = list(examples.for_devices(device))
     buffer = stats.new_buffer(len(tensors) + 5, device)
@@ -46,7 +45,6 @@ def test_sparse_tensors_and_other_devices_are_refused():
 
 
 @pytest.mark.gpu
-@needs_gpu
 @needs_triton
 @pytest.mark.parametrize("dtype", sorted(cuda.DTYPES, key=str), ids=str)
 def test_triton_passes_its_check_and_reads_a_large_tensor(dtype):
@@ -60,7 +58,6 @@ def test_triton_passes_its_check_and_reads_a_large_tensor(dtype):
 
 
 @pytest.mark.gpu
-@needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
 def test_a_summary_follows_its_stream_and_does_not_wait(dtype):
     tensor, buffer = torch.ones(2**20, dtype=dtype, device="cuda"), stats.new_buffer(1, "cuda")
