@@ -42,7 +42,9 @@ def library_frame(stack: tuple[Frame, ...]) -> Frame | None:
     location = own_frame(stack)
     inner = stack[len(stack) - stack[::-1].index(location) :] if location else ()
     frames = (frame for origin in ("library", "torch") for frame in reversed(inner) if frame.origin == origin)
-    return next(frames, None)
+    frame = next(frames, None)
+    # What is in this file only passes on an operator, such as `**`, that the user's own line shows.
+    return None if frame and frame.file.replace("\\", "/").endswith("/torch/_tensor.py") else frame
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,14 @@ def test_sample(sample, cause, code, tmp_path, monkeypatch):
     assert culprit.cause == cause and code in culprit.op.location.code
 
 
+def test_the_wrapper_of_an_operator_is_not_shown_as_a_library_line(tmp_path):
+    recorder.record(lambda: (torch.tensor([-1.0]) ** 0.5).sum(), tmp_path / "run.h5")
+
+    output = run("first-bad", tmp_path / "run.h5").output
+
+    assert "** 0.5" in output and "_tensor.py" not in output
+
+
 def test_a_watched_run_that_stayed_healthy_is_clean(tmp_path):
     model = nn.Linear(2, 1)
     with recorder.watch(lambda: model(torch.ones(2)).sum().backward(), tmp_path / "run.h5", state=[model]) as step:
