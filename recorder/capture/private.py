@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+if not hasattr(_frames, "set_code_exec_strategy"):  # by feature, since vendors' builds carry pre-release numbers
+    raise ImportError(f"recording needs PyTorch 2.7 or later, and this is {torch.__version__}")
 
 
 class Unobserved:
@@ -31,13 +34,9 @@ class Unobserved:
 
 def never_compiled(function: Function) -> Function:
     """Keeps Dynamo away from a function and all that it calls, at no cost per call and without importing Dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        return function
-    disabled: Function = torch._disable_dynamo(function)  # type: ignore[attr-defined, assignment]
-    return disabled
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def keep_dynamo_from_step_hooks(handles: list[Any]) -> None:
@@ -46,10 +45,8 @@ def keep_dynamo_from_step_hooks(handles: list[Any]) -> None:
     The wrapper only runs hooks, so it is left to Python for good; the update inside it stays compiled. Where a
     caller's graph swallows the wrapper whole, the same keys in every recording keep that to one more compilation.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        only_this_frame = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(torch.optim.Optimizer.profile_hook_step(print).__code__, only_this_frame)
+    only_this_frame = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+    _frames.set_code_exec_strategy(torch.optim.Optimizer.profile_hook_step(print).__code__, only_this_frame)
     for handle in handles:
         hooks = handle.hooks_dict_ref()
         key = next(key for key in count(-1, -1) if key not in hooks)

@@ -18,6 +18,7 @@ from recorder.capture.collectives import Collectives
 from recorder.capture.cuda_graphs import CudaGraphs
 from recorder.capture.devices import BatchedMarks, BatchedObserver
 from recorder.capture.dispatch import Mode
+from recorder.capture.eagerness import Eagerness
 from recorder.capture.evidence import Evidence
 from recorder.capture.listener import Listener
 from recorder.capture.marks import Marks
@@ -58,7 +59,8 @@ class Session:
         self.values = (BatchedValues if batches_are_needed() else Values)(self.rows, variable_name, options.keep_data)
         self.modules = Modules(strings, self.values)
         self.sources = Sources(strings, sink.write_note, options.keep_source)
-        self.sites = Sites(self.sources, self.modules)
+        self._eagerness = Eagerness(options.eager)
+        self.sites = Sites(self.sources, self.modules, self._eagerness.warn_if_compiled)
         self.marks, self.evidence, self.observer = self._parts_that_read_summaries()
         self.autograd = Autograd(self)
         self.optimizers = Optimizers(self)
@@ -73,7 +75,6 @@ class Session:
         self.cuda_graphs = CudaGraphs(self)
         use_twins(self)
         self.mode = Mode(self.observer.handle)
-        self._stance: Any = None
         self._is_flushing = False
         self._has_flushed = False  # whether a part of this step has left `rows`
         self._thread = get_ident()
@@ -115,8 +116,7 @@ class Session:
         self.autograd.install()
         self.regions.install()
         self.cuda_graphs.install()
-        if self.options.eager:
-            self._stance = torch.compiler.set_stance("force_eager")
+        self._eagerness.install()
         self.mode.__enter__()  # type: ignore[no-untyped-call]
         self.is_recording = True
 
@@ -128,9 +128,7 @@ class Session:
         self.autograd.remove()
         if torch._C._current_graph_task_id() == -1:  # the engine would put the mode back
             self.mode.leave()
-        if self._stance is not None:
-            stance, self._stance = self._stance, None
-            stance.__exit__(None, None, None)
+        self._eagerness.remove()
 
     def follow_window(self) -> None:
         """Call between steps, outside any op."""

@@ -1,6 +1,6 @@
 """A call site is one exact Python stack. Everything that follows from the stack is worked out on first sight."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
 from torch.nn import Module
@@ -72,9 +72,10 @@ def _is_building(module: object, owners: list[object], frames: list[FrameType]) 
 
 
 class Sites:
-    def __init__(self, sources: Sources, modules: Modules) -> None:
+    def __init__(self, sources: Sources, modules: Modules, on_new_stack: Callable[[list[CodeType]], None]) -> None:
         self._sources = sources
         self._modules = modules
+        self._on_new_stack = on_new_stack
         self._sites: dict[tuple[int, ...], Site] = {}
 
     def site_of(self, caller: FrameType | None) -> Site:
@@ -91,6 +92,7 @@ class Sites:
             self._sites.clear()
         stack_id = self._sources.stack_id([(frame, frame.f_lineno) for frame in reversed(frames)])
         site = self._sites[key] = Site(frames, stack_id)
+        self._on_new_stack(site.codes)
         return site
 
     def module_of(self, frame: FrameType, site: Site) -> int:

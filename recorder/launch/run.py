@@ -90,15 +90,15 @@ class Launch:
             self._open_recorder()
 
     def _open_recorder(self) -> None:
-        from recorder import active
-        from recorder.recording import Recorder
-
         output = self._request.output
         path = output if os.getcwd() == self._folder else Path(self._folder, output)
         self._why_no_trace = None
         try:
+            from recorder import active
+            from recorder.recording import Recorder
+
             self._recorder = self._exits.enter_context(Recorder(path, **self._request.options))
-        except (TraceError, OSError, ValueError) as error:
+        except (TraceError, OSError, ValueError, ImportError) as error:
             _refuse(str(error))
         self._session = session = active.session()
         if session is not None:

@@ -274,11 +274,17 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_trace(path):
     try:
         for delay in np.random.default_rng(0).uniform(0.001, 0.03, 15):
             with pytest.raises(KeyboardInterrupt), recorder.Recorder(path, overwrite=True):
+                gc.collect()  # nor may it land in the weak reference callback of an earlier h5py object
                 signal.setitimer(signal.ITIMER_VIRTUAL, delay)
                 for _ in range(5000):
                     step()
             assert torch.is_grad_enabled() and _get_current_dispatch_mode() is None
-            assert all(len(op.inputs) == 3 for op in ops_of(path, "addmm"))
+            with Trace(path) as trace:
+                steps = list(trace.steps())
+                # One that lands while a step is being written cuts that step short.
+                assert set(trace.gaps) <= {f"step {step.number} was cut short" for step in steps[-1:]}
+                ops = (step.op(index) for step in steps for index in range(len(step)))
+                assert all(len(op.inputs) == 3 for op in ops if op.operator.family == "addmm")
     finally:
         gc.callbacks[:] = callbacks
         signal.signal(signal.SIGVTALRM, previous)

@@ -10,6 +10,8 @@ from analyzer.trace import Trace
 from recorder.tracefile.schema import OperandFlag
 from tests.clusters.support import analyse, ops_of
 
+pytestmark = pytest.mark.stays_compiled
+
 
 class Root(nn.Module):
     def __init__(self):

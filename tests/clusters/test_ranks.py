@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
     done = subprocess.run(
         [sys.executable, SCRIPT, folder], env=environment, capture_output=True, text=True, timeout=600
     )
-    assert done.stdout.strip() == "[0, -9, 0]", done.stderr
+    assert done.stdout.splitlines()[-1:] == ["[0, -9, 0]"], done.stderr
     return folder
 
 
@@ -82,6 +82,7 @@ def test_a_sum_that_overflows_is_the_culprit(folder):
     assert culprit.op.location.code.endswith("# the sum")
 
 
+@pytest.mark.stays_compiled
 def test_a_collective_inside_a_compiled_region_is_followed(folder):
     finding = analyse(folder / "compiled_collective.h5")
 

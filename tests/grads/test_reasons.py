@@ -201,7 +201,7 @@ def root_of_zero(hidden):
         (in_inference_mode, "none", "no-grad"),
         (through_integers, "none", "integer"),
         (through_argmax, "none", "integer"),
-        (wrapped_by_tensor, "none", "re-wrapped"),
+        (wrapped_by_tensor, "none", "re-wrapped" if torch.__version__ >= "2.10" else "detach"),
         (wrapped_with_requires_grad, "none", "re-wrapped"),
         (wrapped_as_parameter, "none", "re-wrapped"),
         (wrapped_as_new_leaf, "none", "re-wrapped"),
@@ -413,6 +413,7 @@ def test_an_optimizer_that_leaves_a_parameter_out(judge):
     check(judge(training(model, OnlyMatrices(model.parameters(), {})))["first.bias"], "not-updated", "not-written")
 
 
+@pytest.mark.stays_compiled
 def test_a_cut_inside_a_compiled_region(judge):
     step = training(torch.compile(Net(lambda hidden: hidden.detach()), backend="aot_eager"))
     step()

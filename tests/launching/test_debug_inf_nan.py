@@ -150,6 +150,7 @@ def test_it_sees_inside_function_transforms():
     assert findings(output_of(lambda: slopes(torch.zeros(2, 2)))) == ["inf in aten.div.Tensor"]
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no fp4")
 def test_a_tensor_that_cannot_be_read_does_not_pass_for_finite():
     with pytest.warns(recorder.RecorderWarning, match="could not check"):
         text = output_of(lambda: torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))

@@ -1,0 +1,36 @@
+"""Runs compiled code op by op while it is recorded: on request, and on a torch that has no safe other way."""
+
+from types import CodeType
+from typing import Any
+
+import torch
+
+from recorder.tracefile.messages import warn
+
+# Before torch 2.10, Dynamo's guards fail under any mode. It compiles again at each call, and then gives up for good.
+COMPILED_CODE_SURVIVES_MODES = hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
+_LOCAL_OF_COMPILE_WRAPPER = "saved_dynamic_layer_stack_depth"  # its own name is also that of the wrapper that disables
+
+
+class Eagerness:
+    def __init__(self, is_requested: bool) -> None:
+        self._is_needed = is_requested or not COMPILED_CODE_SURVIVES_MODES
+        self._owes_warning = self._is_needed and not is_requested
+        self._stance: Any = None
+
+    def install(self) -> None:
+        if self._is_needed:
+            self._stance = torch.compiler.set_stance("force_eager")
+
+    def remove(self) -> None:
+        if self._stance is not None:
+            stance, self._stance = self._stance, None
+            stance.__exit__(None, None, None)
+
+    def warn_if_compiled(self, stack: list[CodeType]) -> None:
+        if self._owes_warning and any(_LOCAL_OF_COMPILE_WRAPPER in code.co_varnames for code in stack):
+            self._owes_warning = False
+            warn(
+                f"with torch {torch.__version__}, compiled code runs op by op in recorded steps, which is slower and"
+                " can change rounding and dropout masks; torch 2.10 keeps it compiled"
+            )
