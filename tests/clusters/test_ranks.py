@@ -45,7 +45,10 @@ def contributions(op):
     return [value for value, flags in zip(op.inputs, op.input_flags, strict=True) if flags & OperandFlag.READ]
 
 
-@pytest.mark.parametrize("name", [*HEALTHY, *FAULTY, "overflowing_sum", "compiled_collective"])
+@pytest.mark.parametrize(
+    "name",
+    [*HEALTHY, *FAULTY, "overflowing_sum", pytest.param("compiled_collective", marks=pytest.mark.stays_compiled)],
+)
 def test_results_are_bitwise_unchanged(folder, name):
     assert [(folder / f"{name}.rank{rank}.same").read_text() for rank in range(3)] == ["True"] * 3
 
