@@ -33,27 +33,33 @@ class Recorder:
         self._given_path = self.path = Path(path)
         self._session: Session | None = None
         self._in_step = False
-        self._is_closed = False
 
     def __enter__(self) -> "Recorder":
         session = active.start(self, self._given_path, self._options)
-        self.path = session.sink.rank.path_of(self._given_path)
-        self._guard = session.listener = Guard(session, self._given_path, self.close)
-        self._breakpoint = Breakpoint(session)
-        self._session, self._is_closed = session, False
-        session.open()
-        session.attach()
+        try:
+            self._session = session
+            self.path = session.sink.rank.path_of(self._given_path)
+            self._guard = session.listener = Guard(session, self._given_path, self.close)
+            self._breakpoint = Breakpoint(session)
+            session.open()
+            session.attach()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        was_open = not self._is_closed
         try:
+            was_open = active.owner() is self
             self.close(error)
             if error is None and was_open:
                 self._breakpoint.warn_if_missed()
                 self._guard.answer_late()
+        except BaseException:
+            self.close(error)  # Ctrl-C may have landed before the hooks were gone
+            raise
         finally:
             self._session = None
 
@@ -65,14 +71,13 @@ class Recorder:
         if (session := self._session) is None:
             return
         session.release()
-        if self._is_closed:
+        if active.owner() is not self:
             session.sink.save_held()  # the first call may be what a signal has interrupted
             return
-        self._is_closed = True
         try:
             active.finish(session, error)
         finally:
-            self._guard.leave()
+            session.listener.leave()
 
     @contextmanager
     def step(self, number: int | None = None) -> Iterator[None]:

@@ -12,6 +12,7 @@ import torch
 
 from recorder.capture import deep_graphs
 from recorder.capture.forward_ops import ForwardOp, ForwardOps
+from recorder.capture.patches import Patches
 from recorder.capture.private import never_compiled
 from recorder.capture.rows import packer
 from recorder.capture.sharding import gathered_parameters
@@ -47,17 +48,17 @@ class Autograd:
         self._handles: list[Any] = []
         self._leaves: list[torch.Tensor] = []
         self._gathered_names: set[int] = set()
+        self._patches = Patches()
         self._run_engine = _autograd._engine_run_backward
 
     def install(self) -> None:
         # No public hook sees the roots of every backward pass.
         self.forward_ops = {get_ident(): ForwardOps(node_counter())}
         self._run_engine = _autograd._engine_run_backward
-        _autograd._engine_run_backward = self._run_backward
+        self._patches.apply(_autograd, "_engine_run_backward", self._run_backward)
 
     def remove(self) -> None:
-        if _autograd._engine_run_backward == self._run_backward:  # unless another patch has wrapped this one
-            _autograd._engine_run_backward = self._run_engine
+        self._patches.undo()
 
     def end_step(self) -> None:
         deep_graphs.release_unused()

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from recorder.capture.patches import Patches
+
 if TYPE_CHECKING:
     from recorder.capture.session import Session
 
@@ -19,18 +21,16 @@ class CudaGraphs:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._originals: dict[str, Callable[..., Any]] = {}
+        self._patches = Patches()
         self._is_paused = False
 
     def install(self) -> None:
         for name, before in (("capture_begin", self._pause), ("capture_end", None), ("replay", self._note_replay)):
-            original = self._originals[name] = getattr(torch.cuda.CUDAGraph, name)
-            setattr(torch.cuda.CUDAGraph, name, self._wrapped(original, before))
+            self._patches.apply(torch.cuda.CUDAGraph, name, self._wrapped(getattr(torch.cuda.CUDAGraph, name), before))
 
     def remove(self) -> None:
         self._is_paused = False
-        while self._originals:
-            setattr(torch.cuda.CUDAGraph, *self._originals.popitem())
+        self._patches.undo()
 
     def _wrapped(self, original: Callable[..., Any], before: Callable[[], None] | None) -> Callable[..., Any]:
         session = self._session

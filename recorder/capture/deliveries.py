@@ -1,36 +1,34 @@
 """The ops that gloo runs when a result arrives: its own are hidden, and the program's are shown."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from recorder.capture.dispatch import Mode
+from recorder.capture.patches import Patches
 from recorder.capture.private import never_compiled
 
 
 class Deliveries:
     def __init__(self) -> None:
-        self._originals: list[tuple[type, str, Any]] = []
+        self._patches = Patches()
 
     def install(self, mode: Mode) -> None:
-        if not self._originals:
+        if not self._patches:
             for owner, name, wrap in ((torch.distributed.Work, "wait", _unseen), (torch._C.Future, "then", _seen)):
-                original = vars(owner)[name]
-                self._originals.append((owner, name, original))
-                setattr(owner, name, never_compiled(wrap(original, mode)))
+                self._patches.apply(owner, name, never_compiled(wrap(vars(owner)[name], mode)))
 
     def remove(self) -> None:
-        while self._originals:
-            setattr(*self._originals.pop())
+        self._patches.undo()
 
 
 def _unseen(wait: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
     """A reduce-scatter ends inside `wait`, with a copy from a buffer whose making no op showed."""
 
     def wait_unseen(*args: Any, **kwargs: Any) -> Any:
-        with mode.replaced_by(None):
-            return wait(*args, **kwargs)
+        return mode.run_replaced_by(None, partial(wait, *args, **kwargs))
 
     return wait_unseen
 
@@ -40,8 +38,7 @@ def _seen(then: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
 
     def then_seen(future: Any, callback: Callable[[Any], Any]) -> Any:
         def call_back(done: Any) -> Any:
-            with mode.on_this_thread():
-                return callback(done)
+            return mode.run_on_this_thread(partial(callback, done))
 
         return then(future, call_back if mode.is_active() else callback)
 

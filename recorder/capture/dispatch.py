@@ -1,7 +1,6 @@
 """The dispatch mode, and how to run an op from inside it with the result that it has outside."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -41,29 +40,19 @@ class Mode(TorchDispatchMode):
         """Leaves the mode stack, also from under modes that were entered later and are still on."""
         modes = _get_current_dispatch_mode_stack()
         if self in modes:
-            later = [_pop_mode() for _ in modes[modes.index(self) + 1 :]]
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-            for mode in reversed(later):
-                _push_mode(mode)
+            try:
+                _set_stack(modes[: modes.index(self) + 1])
+                self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            finally:
+                _set_stack([mode for mode in modes if mode is not self])
 
-    @contextmanager
-    def replaced_by(self, other: "Mode | None") -> Iterator[None]:
+    def run_replaced_by(self, other: "Mode | None", action: Callable[[], Any]) -> Any:
         """Another mode, or none, takes this one's place in the stack."""
-        modes = _get_current_dispatch_mode_stack()
-        _set_stack([other if mode is self else mode for mode in modes])
-        try:
-            yield
-        finally:
-            _set_stack(modes)
+        return _run_under([other if mode is self else mode for mode in _get_current_dispatch_mode_stack()], action)
 
-    @contextmanager
-    def on_this_thread(self) -> Iterator[None]:
+    def run_on_this_thread(self, action: Callable[[], Any]) -> Any:
         modes = _get_current_dispatch_mode_stack()
-        _set_stack(modes if self in modes else [*modes, self])
-        try:
-            yield
-        finally:
-            _set_stack(modes)
+        return _run_under(modes if self in modes else [*modes, self], action)
 
     @never_compiled
     def __torch_dispatch__(
@@ -72,6 +61,16 @@ class Mode(TorchDispatchMode):
         if types and any(map(_hides_collectives, types)):
             return NotImplemented  # the subclass takes the op apart, and the parts come back here
         return self._handler(func, args, kwargs or {})
+
+
+def _run_under(modes: list[Any], action: Callable[[], Any]) -> Any:
+    """Not a generator, which Ctrl-C can leave suspended, to put an old stack back whenever it is freed."""
+    before = _get_current_dispatch_mode_stack()
+    try:
+        _set_stack(modes)
+        return action()
+    finally:
+        _set_stack(before)
 
 
 def _set_stack(modes: list[Any]) -> None:

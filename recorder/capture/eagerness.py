@@ -1,5 +1,6 @@
 """Runs compiled code op by op while it is recorded: on request, and on a torch that has no safe other way."""
 
+from importlib import import_module
 from types import CodeType
 from typing import Any
 
@@ -16,16 +17,17 @@ class Eagerness:
     def __init__(self, is_requested: bool) -> None:
         self._is_needed = is_requested or not COMPILED_CODE_SURVIVES_MODES
         self._owes_warning = self._is_needed and not is_requested
-        self._stance: Any = None
+        self._earlier_stance: Any = None
 
     def install(self) -> None:
         if self._is_needed:
-            self._stance = torch.compiler.set_stance("force_eager")
+            self._earlier_stance = import_module("torch._dynamo.eval_frame")._stance
+            torch.compiler.set_stance("force_eager")
 
     def remove(self) -> None:
-        if self._stance is not None:
-            stance, self._stance = self._stance, None
-            stance.__exit__(None, None, None)
+        if self._earlier_stance is not None:
+            import_module("torch._dynamo.eval_frame")._set_stance(self._earlier_stance)
+            self._earlier_stance = None
 
     def warn_if_compiled(self, stack: list[CodeType]) -> None:
         if self._owes_warning and any(_LOCAL_OF_COMPILE_WRAPPER in code.co_varnames for code in stack):

@@ -26,3 +26,6 @@ class Listener:
 
     def after_skip(self) -> None:
         """A gradient scaler has left the optimizer out."""
+
+    def leave(self) -> None:
+        """The recording has ended."""

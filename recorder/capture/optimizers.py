@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
-from recorder.capture.private import keep_dynamo_from_step_hooks, never_compiled
+from recorder.capture.private import add_step_hooks, never_compiled, remove_step_hooks
 from recorder.capture.rows import json_number
 from recorder.capture.sites import PHASE_MARKERS
 from recorder.capture.sources import within_torch
@@ -28,22 +28,14 @@ class Optimizers:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._names: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-        self._handles: list[Any] = []
         self._found: set[int] = set()  # the parameters' values before the running update
 
     def install(self) -> None:
-        self._handles = [
-            register_optimizer_step_pre_hook(self._before_step),
-            register_optimizer_step_post_hook(self._after_step),
-        ]
-        keep_dynamo_from_step_hooks(self._handles)
+        add_step_hooks(self._before_step, self._after_step)
 
     def remove(self) -> None:
-        if _running_steps():  # torch may be looping over its hooks
-            return
-        for handle in self._handles:
-            handle.remove()
-        self._handles = []
+        if not _running_steps():  # or torch may be looping over its hooks
+            remove_step_hooks(self._before_step, self._after_step)
 
     def note_scaler_update(self, scale: Value, found_inf: Value) -> None:
         """The inputs of `_amp_update_scale_` are the scale, and whether the update was skipped."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from recorder.capture.calls import Call
 from recorder.capture.dispatch import Mode, run_with_keys
 from recorder.capture.late_import import WhenImported
 from recorder.capture.operators import Growth, Operator
+from recorder.capture.patches import Patches
 from recorder.capture.private import never_compiled
 from recorder.capture.rows import Strings, to_json
 from recorder.capture.sites import Site
@@ -42,7 +44,7 @@ class Regions:
         self._session = session
         self._operator: Operator | None = None
         self._import = WhenImported("torch._inductor.output_code", self._patch)
-        self._patched: tuple[Any, Callable[..., Any], Callable[..., Any]] | None = None
+        self._patches = Patches()
         self._call_sites: dict[Site, Site] = {}
 
     def install(self) -> None:
@@ -50,10 +52,7 @@ class Regions:
 
     def remove(self) -> None:
         self._import.remove()
-        if self._patched is not None:
-            (graph_type, original, wrapper), self._patched = self._patched, None
-            if graph_type.__call__ is wrapper:  # unless another patch has wrapped this one
-                graph_type.__call__ = original
+        self._patches.undo()
 
     def _patch(self, module: ModuleType) -> None:
         # Dynamo guards on nothing here, so code that was compiled before, or runs after, is not compiled again.
@@ -66,8 +65,7 @@ class Regions:
                 return original(graph, inputs)
             return self._run(original, graph, inputs)
 
-        graph_type.__call__ = call_graph
-        self._patched = graph_type, original, call_graph
+        self._patches.apply(graph_type, "__call__", call_graph)
 
     def _run(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
         session = self._session
@@ -76,9 +74,9 @@ class Regions:
         region = started[0] if started else None
         # The calls inside read buffers that kernels wrote unseen, so only the collectives among them are recorded.
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        inner_mode = Mode(region.handle) if region and is_distributed else None
         try:
-            with session.mode.replaced_by(Mode(region.handle) if region and is_distributed else None):
-                result = original(graph, inputs)
+            result = session.mode.run_replaced_by(inner_mode, partial(original, graph, inputs))
         except Exception:
             if region:
                 session.safely(region.finish, (), OpFlag.RAISED)

@@ -11,6 +11,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from recorder.capture.patches import Patches
 from recorder.capture.private import Unobserved, never_compiled
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 class Scalers:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._patches: list[tuple[type, str, Any, Any]] = []
+        self._patches = Patches()
         self._optimizer_ran = False
         self.seen: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self.scaled_this_step = False
@@ -31,15 +32,10 @@ class Scalers:
         for owner in _with_subclasses(GradScaler):
             for name, report in (("scale", self._after_scale), ("update", self._after_update)):
                 if original := vars(owner).get(name):
-                    patch = _reporting(original, report)
-                    self._patches.append((owner, name, original, patch))
-                    setattr(owner, name, patch)
+                    self._patches.apply(owner, name, _reporting(original, report))
 
     def remove(self) -> None:
-        for owner, name, original, patch in self._patches:
-            if vars(owner).get(name) is patch:  # unless another patch has wrapped this one
-                setattr(owner, name, original)
-        self._patches = []
+        self._patches.undo()
 
     def gradient_scale(self, optimizer: Optimizer) -> float | None:
         """Call before each update. A scaler leaves it to a fused optimizer to unscale, or to skip."""

@@ -112,6 +112,7 @@ class Session:
 
     def attach(self) -> None:
         """Starts seeing ops."""
+        self.detach()  # Ctrl-C may have cut the last call of either short
         self.values.distrust()
         self.autograd.install()
         self.regions.install()

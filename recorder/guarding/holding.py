@@ -45,7 +45,7 @@ class Copies:
     def restore(self) -> None:
         with Unobserved():
             for tensor, copy in self._pairs:
-                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                with torch._C._InferenceMode(tensor.is_inference()), Unobserved():  # the first turns gradients on
                     _put_back(tensor, copy)
 
 

@@ -10,7 +10,7 @@ _fused = cuda.CheckedKernel()
 
 def new_buffer(count: int, device: torch.device | str) -> torch.Tensor:
     """Room for `count` summaries. `buffer[index]` is a row for `measure_into`, and may be written again and again."""
-    with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+    with torch._C._DisableTorchDispatch(), torch._C._InferenceMode(False):
         return torch.empty((count, rows.WIDTH), dtype=torch.int64, device=device)
 
 

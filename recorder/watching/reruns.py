@@ -73,15 +73,15 @@ class StepCall:
         session.safely(session.begin_step, self.number)
         session.safely(session.steps.enter_explicit_step)
         torch.clear_autocast_cache()  # as after a rewind, so that op ids repeat
-        session.attach()
         try:
+            session.attach()
             session.safely(self._batch.record, session)
             result = self._call()
             session.safely(session.marks.add_result, result)
+            session.detach()
         except BaseException as error:
             session.detach()
             session.safely(session.note_raised, error)
             raise
-        session.detach()
         session.safely(session.end_step)
         return result

@@ -1,8 +1,7 @@
 """Runs the step once, checking it before each update and at its end, and holds a bad update back."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from recorder.capture.listener import Listener
+from recorder.capture.patches import Patches
 from recorder.capture.private import never_compiled
 from recorder.capture.session import Session
 from recorder.guarding import rules
@@ -52,19 +52,21 @@ class Sentry(Listener):
         self._losses: list[tuple[torch.Tensor, bool]] = []  # not yet read, each with whether it may be scaled
         self._ran_backward = False
         self._depth = 0
+        self._patches = Patches()
 
     def run(self, step: Callable[[], Any], attempt: Attempt) -> Attempt:
         self._attempt, self._found, self._losses, self._ran_backward = attempt, None, [], False
         self._session.scalers.scaled_this_step = False
         writes = self._state.write_counts()
         try:
-            with self._seeing_roots():
-                attempt.result = step()
+            self._see_roots()
+            attempt.result = step()
         except BaseException:
             self._votes.excuse()
             raise
         finally:
             self._attempt = None
+            self._patches.undo()
             self._hold.end()
         now = self._state.write_counts()
         attempt.wrote = attempt.wrote or any(now.get(key, count) != count for key, count in writes.items())
@@ -74,6 +76,9 @@ class Sentry(Listener):
         if attempt.ruin is not None and not attempt.ruin.is_lasting:
             attempt.ruin = None
         return attempt
+
+    def leave(self) -> None:
+        self._patches.undo()
 
     def end_step(self) -> bool:
         return True
@@ -107,8 +112,7 @@ class Sentry(Listener):
     def _own_if_alone(self) -> Harm | None:
         return self._found if self._session.sink.rank.world_size == 1 else None
 
-    @contextmanager
-    def _seeing_roots(self) -> Iterator[None]:
+    def _see_roots(self) -> None:
         run_engine = _autograd._engine_run_backward
 
         @never_compiled
@@ -124,12 +128,7 @@ class Sentry(Listener):
             finally:
                 self._depth -= 1
 
-        _autograd._engine_run_backward = run_backward
-        try:
-            yield
-        finally:
-            if _autograd._engine_run_backward is run_backward:
-                _autograd._engine_run_backward = run_engine
+        self._patches.apply(_autograd, "_engine_run_backward", run_backward)
 
     def _is_scaled(self) -> bool:
         return any(scaler.is_enabled() for scaler in self._state.scalers)

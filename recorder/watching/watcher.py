@@ -67,7 +67,15 @@ class Watcher(Generic[Arguments, Result]):
 
     def _open(self, path: Path) -> None:
         self._session: Session = active.start(self, path, self._options)
-        session, sink = self._session, self._session.sink
+        try:
+            self._follow(self._session, path)
+        except BaseException as error:
+            self._session.release()
+            active.finish(self._session, error)
+            raise
+
+    def _follow(self, session: Session, path: Path) -> None:
+        sink = session.sink
         self._shown_path, self.path = path, sink.rank.path_of(path)
         self._checks = Checks(self._state, self._options.above)
         self._votes = Votes(sink.rank, sink.run_id, self._options.rank_timeout)
@@ -84,15 +92,20 @@ class Watcher(Generic[Arguments, Result]):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._is_entered = False
-        if error is None and not self._session.is_closed:
-            self._breakpoint.warn_if_missed()
-        self.close(error)
+        try:
+            if error is None and not self._session.is_closed:
+                self._breakpoint.warn_if_missed()
+            self.close(error)
+        except BaseException:
+            self.close(error)  # Ctrl-C may have landed before the hooks were gone
+            raise
         self._votes.leave()
 
     def close(self, error: BaseException | None = None) -> None:
         """Seals the trace. It may be called again, and from a signal handler; later calls of the step run unwatched."""
         session = self._session
         session.release()
+        self._sentry.leave()
         if active.owner() is self:
             session.safely(self._history.move_to, session.sink)
             active.finish(session, error)

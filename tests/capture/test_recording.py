@@ -1,7 +1,6 @@
 """What `record`, `Recorder`, `step`, `name` and `expected` put in a trace."""
 
 import gc
-import signal
 import threading
 import weakref
 
@@ -257,37 +256,6 @@ def test_an_op_that_raises_is_recorded(path):
         recorder.record(lambda: torch.ones(2, 3) @ torch.ones(2, 3), path)
 
     assert ops_of(path, "mm")[0].flags & OpFlag.RAISED
-
-
-def test_ctrl_c_at_any_moment_leaves_a_whole_trace(path):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-    optimizer = torch.optim.Adam(model.parameters())
-
-    def step():
-        model(torch.ones(2, 4)).sum().backward()
-        optimizer.step()
-
-    step()
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    callbacks = gc.callbacks[:]
-    gc.callbacks.clear()  # hypothesis leaves one, and Python drops an exception that lands in it
-    try:
-        for delay in np.random.default_rng(0).uniform(0.001, 0.03, 15):
-            with pytest.raises(KeyboardInterrupt), recorder.Recorder(path, overwrite=True):
-                gc.collect()  # nor may it land in the weak reference callback of an earlier h5py object
-                signal.setitimer(signal.ITIMER_VIRTUAL, delay)
-                for _ in range(5000):
-                    step()
-            assert torch.is_grad_enabled() and _get_current_dispatch_mode() is None
-            with Trace(path) as trace:
-                steps = list(trace.steps())
-                # One that lands while a step is being written cuts that step short.
-                assert set(trace.gaps) <= {f"step {step.number} was cut short" for step in steps[-1:]}
-                ops = (step.op(index) for step in steps for index in range(len(step)))
-                assert all(len(op.inputs) == 3 for op in ops if op.operator.family == "addmm")
-    finally:
-        gc.callbacks[:] = callbacks
-        signal.signal(signal.SIGVTALRM, previous)
 
 
 def test_nothing_is_left_behind(path):

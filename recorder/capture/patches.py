@@ -1,0 +1,24 @@
+"""Replaces attributes of torch's classes and modules, and puts them back."""
+
+from typing import Any
+
+
+class Patches:
+    """Each is noted before it is made and forgotten after it is undone, so an interrupted call can be made again."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._made)
+
+    def apply(self, owner: Any, name: str, replacement: Any) -> None:
+        self._made.append((owner, name, vars(owner)[name], replacement))
+        setattr(owner, name, replacement)
+
+    def undo(self) -> None:
+        while self._made:
+            owner, name, original, replacement = self._made[-1]
+            if vars(owner).get(name) is replacement:  # unless another patch has wrapped this one
+                setattr(owner, name, original)
+            self._made.pop()
