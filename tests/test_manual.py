@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,6 +55,8 @@ def test_the_readme_shows_real_output(tmp_path, monkeypatch):
     shown, printed = (
         re.sub(r"\d[\d.,]*", "N", text).splitlines() for text in (*blocks("README.md", "console"), output)
     )
+    if sys.version_info < (3, 11):  # its code objects do not know their class
+        shown = [line.replace("Attention.forward", "forward") for line in shown]
     assert shown[1:7] == printed[:6] and shown[-1] in printed
 
 

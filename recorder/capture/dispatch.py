@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from recorder.capture.operators import Operator
@@ -13,6 +14,7 @@ from recorder.capture.private import never_compiled
 _C: Any = torch._C
 _Key = _C.DispatchKey
 _LAZY_BITS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative) | _C.DispatchKeySet(_Key.ZeroTensor)
+_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -32,6 +34,12 @@ class Mode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
+        self._flags_before: dict[str, bool] = {}
+
+    def enter(self) -> None:
+        """Notes torch's "a mode is on" flags for `leave`, since Ctrl-C can keep `__exit__` from resetting them."""
+        self._flags_before = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def is_active(self) -> bool:
         return self in _get_current_dispatch_mode_stack()
@@ -45,6 +53,8 @@ class Mode(TorchDispatchMode):
                 self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             finally:
                 _set_stack([mode for mode in modes if mode is not self])
+        vars(_python_dispatch).update(self._flags_before)
+        self._flags_before = {}
 
     def run_replaced_by(self, other: "Mode | None", action: Callable[[], Any]) -> Any:
         """Another mode, or none, takes this one's place in the stack."""

@@ -118,7 +118,7 @@ class Session:
         self.regions.install()
         self.cuda_graphs.install()
         self._eagerness.install()
-        self.mode.__enter__()  # type: ignore[no-untyped-call]
+        self.mode.enter()
         self.is_recording = True
 
     def detach(self) -> None:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import optimizer as optimizer_module
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import recorder
 from analyzer.trace import NO_OPS, Trace
@@ -44,6 +45,7 @@ def torch_state():
         "function": torch._C._is_torch_function_enabled(),
         "excluded": repr(torch._C._dispatch_tls_local_exclude_set()),
         "modes": torch._C._len_torch_dispatch_stack(),
+        "in a mode": is_in_torch_dispatch_mode(),
         "engine": torch.autograd._engine_run_backward,
         "hooks": [*optimizer_module._global_optimizer_pre_hooks, *optimizer_module._global_optimizer_post_hooks],
         "scaler": torch.amp.GradScaler.update,
