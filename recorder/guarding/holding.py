@@ -45,7 +45,8 @@ class Copies:
     def restore(self) -> None:
         with Unobserved():
             for tensor, copy in self._pairs:
-                with torch._C._InferenceMode(tensor.is_inference()), Unobserved():  # the first turns gradients on
+                with torch._C._InferenceMode(tensor.is_inference()):
+                    torch._C._set_grad_enabled(False)  # the guard may have turned it on, and puts it back
                     _put_back(tensor, copy)
 
 
