@@ -26,7 +26,8 @@ setup(
             "recorder.capture._twins",
             sources=sorted(glob(f"{TWINS}/*.c")),
             depends=sorted(glob(f"{TWINS}/*.h") + glob(f"{SOURCES}/*.h")),
-            extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+            extra_compile_args=["-O2", "-fno-fast-math", "-g0", "-fvisibility=hidden"],
+            libraries=["m"],
             optional=OPTIONAL,
         ),
     ]

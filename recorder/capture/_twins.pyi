@@ -1,4 +1,9 @@
 from collections.abc import Mapping
 
+import torch
+
 def bind(objects: Mapping[str, object], /) -> None:
-    """Hands over the objects that csrc/twins.h lists. Every other function is the twin of the method of its name."""
+    """Hands over the objects that csrc/twins.h lists. Functions not named here are twins of methods."""
+
+def cpu_norm(tensor: torch.Tensor, /) -> float | None:
+    """The norm of a plain, contiguous float32 tensor on the CPU; otherwise None."""

@@ -65,6 +65,9 @@ class Modules:
                     seen.add(id(tensor))
                     yield role, name, tensor
 
+    def roots(self) -> list[Module]:
+        return [root for root, _, _ in self._given_names() + self._live_roots()]
+
     def _given_names(self) -> list[tuple[Module, str, str]]:
         return [(module, name, f"{name}.") for reference, name in self._given if (module := reference()) is not None]
 
@@ -123,7 +126,7 @@ def _has_contents(module: Module) -> bool:
 
 def _paths(root: Module) -> Iterator[tuple[str, Module]]:
     """Each part with its path, less the levels that DDP, `torch.compile` and the like add."""
-    is_wrapper = isinstance(root._modules.get("_orig_mod", root), _WRAPPERS)
+    is_wrapper = isinstance(dict(root._modules.items()).get("_orig_mod", root), _WRAPPERS)  # no dict if scripted
     for path, part in root.named_modules():
         inner = _WRAPPER_PARTS.sub("", path).rstrip(".") if "_" in path else path
         yield inner.partition(".")[2] if is_wrapper else inner, part

@@ -5,6 +5,7 @@ common case, and hands any other to its definition. The first line of each C fil
 together: tests/capture/test_native_twin.py checks that they write the same tables.
 """
 
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING
@@ -27,7 +28,7 @@ from recorder.capture.variables import frames_from
 if TYPE_CHECKING:
     from recorder.capture.session import Session
 
-_TENSOR_MEMBERS = "dtype shape is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage"
+_TENSOR_MEMBERS = "dtype shape is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage numel"
 
 
 def _objects_for_c() -> dict[str, object]:
@@ -37,6 +38,8 @@ def _objects_for_c() -> dict[str, object]:
         **{name: getattr(torch._C.TensorBase, name) for name in _TENSOR_MEMBERS.split()},
         **{name: getattr(torch._C.StorageBase, name) for name in ("data_ptr", "nbytes")},
         "exchange": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        "is_contiguous": torch._C.TensorBase.is_contiguous,
+        "float32": torch.float32,
         "partial": partial,
         "frames_from": frames_from,
         "run_with_keys": run_with_keys,
@@ -70,6 +73,9 @@ else:
 
 if ENABLED:
     _twins.bind(_objects_for_c())
+
+
+cpu_norm: Callable[[torch.Tensor], float | None] = _twins.cpu_norm if ENABLED else lambda tensor: None
 
 
 def use_twins(session: "Session") -> None:

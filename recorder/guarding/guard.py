@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from recorder.capture.listener import Listener
+from recorder.capture.modules import is_built
 from recorder.capture.session import Session
 from recorder.capture.variables import user_variables
+from recorder.guarding.copies import KeptBuffers
 from recorder.guarding.debugger import open_debugger
 from recorder.guarding.harm import Announcer, BadStep, Harm, choose_response
-from recorder.guarding.holding import Copies, Hold
+from recorder.guarding.holding import Hold
 from recorder.guarding.judge import Judge
 from recorder.guarding.votes import Votes
-from recorder.tracefile.schema import Role
 
 
 class Guard(Listener):
@@ -28,7 +29,7 @@ class Guard(Listener):
         self._votes = Votes(session.sink.rank, session.sink.run_id, options.rank_timeout)
         self._announcer = Announcer()
         self._hold = Hold()
-        self._buffers: Copies | None = None
+        self._buffers: KeptBuffers | None = None
         self._unanswered: Harm | None = None  # found when its step had ended inside an op
         self._response: str | None = None
         self._has_written = False
@@ -39,7 +40,7 @@ class Guard(Listener):
         self._judge.begin_step()
         self._response, self._has_written, self._buffers = None, False, None
         if self._acts and self._session.keeps_step:
-            self._buffers = Copies(self._known_buffers())
+            self._buffers = KeptBuffers(self._buffer_owners())
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
         if self._is_judging():
@@ -83,7 +84,7 @@ class Guard(Listener):
                 if self._votes.is_alone or self._session.steps.counts_module_calls:
                     self._session.interrupt_next_op(self.answer_late)
         if self._response == "skip" and self._buffers is not None:
-            self._buffers.restore()
+            self._buffers.mend()
         return harm is not None or self._response is not None
 
     def answer_late(self) -> None:
@@ -135,12 +136,10 @@ class Guard(Listener):
         buffers = self._buffers if is_intact else None
         self._close()
         if buffers is not None:
-            buffers.restore()
+            buffers.mend()
         raise bad_step
 
-    def _known_buffers(self) -> list[torch.Tensor]:
-        known = list(self._session.modules.tensors())
-        if known:
-            return [tensor for role, _, tensor in known if role is Role.BUFFER]
-        modules = (item for _, item in user_variables() if issubclass(type(item), torch.nn.Module))
-        return list({id(buffer): buffer for module in modules for buffer in module.buffers()}.values())
+    def _buffer_owners(self) -> list[Module]:
+        variables = (item for _, item in user_variables() if issubclass(type(item), Module) and is_built(item))
+        roots = self._session.modules.roots() or variables
+        return list({id(part): part for root in roots for part in root.modules() if part._buffers}.values())

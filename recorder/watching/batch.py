@@ -9,7 +9,7 @@ import torch
 
 from recorder.capture import snapshots
 from recorder.capture.session import Session
-from recorder.guarding.holding import Copies
+from recorder.guarding.copies import Copies
 
 _MAX_DEPTH = 6
 _MAX_SAVED_TENSORS = 256

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from recorder.capture.layouts import unwrapped
+from recorder.capture.native import cpu_norm
 from recorder.guarding.rules import Counts
 
 _NORMED_AS_THEY_ARE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -35,10 +36,12 @@ def _has_dense_memory(tensor: torch.Tensor) -> bool:
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
     """A finite norm proves a finite tensor; a norm may overflow, though. Waits once for each device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
-    for place, tensor in enumerate(map(_elements, tensors)):
-        if tensor.numel():
-            groups[tensor.device, tensor.dtype][place] = tensor
     found = [0.0] * len(tensors)
+    for place in reversed(range(len(tensors))):  # an optimizer goes forwards, so the two meet in the cache
+        if (norm := cpu_norm(tensors[place])) is not None:
+            found[place] = norm
+        elif (tensor := _elements(tensors[place])).numel():
+            groups[tensor.device, tensor.dtype][place] = tensor
     for (_, dtype), group in groups.items():
         each = torch._foreach_norm(list(group.values()), 2, torch.float32 if dtype in _HALVES else None)
         for place, norm in zip(group, torch.stack(each).tolist(), strict=True):

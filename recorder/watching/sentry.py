@@ -157,6 +157,7 @@ class Sentry(Listener):
                 attempt.loss = loss + (attempt.loss or 0.0)
 
     def _check_update(self, attempt: Attempt, optimizer: Optimizer, gradient_scale: float | None) -> None:
+        self._state.refresh_buffers()
         self._check_losses(attempt)
         if gradient_scale is not None:
             norms, harm = self._checks.gradients(parameters_of(optimizer), gradient_scale)

@@ -4,7 +4,6 @@ import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,10 @@ from recorder.capture.layouts import unwrapped
 from recorder.capture.modules import named_tensors
 from recorder.capture.private import Unobserved
 from recorder.capture.variables import variable_name
-from recorder.guarding.holding import Copies, parameters_of
+from recorder.guarding.copies import Copies, KeptBuffers
+from recorder.guarding.holding import parameters_of
 from recorder.tracefile.schema import Role
+from recorder.watching.roster import Roster
 
 Restore = Callable[[], object]
 Named = list[tuple[str, torch.Tensor]]
@@ -47,7 +48,8 @@ class State:
         labels = (variable_name(module) or type(module).__name__ for module in self.modules[1:])
         self._prefixes = ["", *(f"{label}." for label in labels)]
         self._names: dict[int, str] = {}
-        self.refresh()
+        self._has_optimizer: set[int] = set()  # ids of modules; it lasts, since FSDP swaps their parameters at times
+        self._find_tensors()
 
     def adopt(self, item: Optimizer | GradScaler) -> bool:
         """Takes in an optimizer or a scaler that the step uses but `state` lacks, and says whether it was new."""
@@ -60,24 +62,38 @@ class State:
 
     def refresh(self) -> None:
         """Finds the tensors again, since a program may replace a buffer or add parameters at any time."""
-        self.buffers: Named = []
+        if not self._roster.is_current():
+            self._find_tensors()
+
+    def refresh_buffers(self) -> None:
+        """Quicker, as it looks only at the modules that have buffers already."""
+        if not self._buffer_roster.is_current():
+            self._find_tensors()
+
+    def _find_tensors(self) -> None:
+        parts = [part for module in self.modules for part in module.modules()]
+        self._buffer_owners = [part for part in parts if part._buffers]
+        self.buffers: Named = []  # those that could hold inf or nan
         self._optimized = {id(tensor): tensor for each in self.optimizers for tensor in parameters_of(each)}
         trained, self._copied = dict(self._optimized), list(self._tensors)
         for module, prefix in zip(self.modules, self._prefixes, strict=False):
             own = []
             for role, name, tensor in named_tensors(module, prefix):
                 self._names[id(tensor)] = name
-                if role is Role.BUFFER:
-                    self.buffers.append((name, tensor))
-                else:
+                if role is Role.PARAMETER:
                     own.append(tensor)
-            if not any(id(tensor) in self._optimized for tensor in own):  # an average, or updated by hand
+                elif tensor.dtype.is_floating_point or tensor.dtype.is_complex:
+                    self.buffers.append((name, tensor))
+            if any(id(tensor) in self._optimized for tensor in own):
+                self._has_optimizer.add(id(module))
+            if id(module) not in self._has_optimizer:  # an average, or updated by hand
                 self._copied += own
                 trained.update((id(tensor), tensor) for tensor in own)
         trained.update((id(tensor), tensor) for tensor in self._tensors)
         live = (tensor for tensor in trained.values() if not is_lazy(tensor))
         self.parameters: Named = [(self.name_of(tensor), tensor) for tensor in live]
         self._names = {id(tensor): name for name, tensor in self.parameters}
+        self._roster, self._buffer_roster = Roster(parts, self.optimizers), Roster(self._buffer_owners, [])
 
     def name_of(self, tensor: torch.Tensor) -> str:
         if id(tensor) not in self._names:
@@ -93,17 +109,14 @@ class State:
     def snapshot(self, *, gradients_matter: bool) -> "Snapshot":
         with Unobserved():
             restores: list[Restore] = [
-                *(partial(part._buffers.update, dict(part._buffers)) for part in self._parts() if part._buffers),
-                Copies(chain(self._copied, (tensor for _, tensor in self.buffers))).restore,
+                KeptBuffers(self._buffer_owners).rewind,
+                Copies(self._copied).restore,
                 _keep_gradients([tensor for _, tensor in self.parameters], gradients_matter),
                 *map(_keep_state_dict, self._others),
                 *map(keep_settings, self.optimizers),
                 *map(keep_scaler, self.scalers),
             ]
             return Snapshot(restores, [*_keep_global_generators(), *map(_keep_generator, self._generators)])
-
-    def _parts(self) -> Iterator[Module]:
-        return chain.from_iterable(module.modules() for module in self.modules)
 
 
 class Snapshot:

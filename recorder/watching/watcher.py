@@ -130,6 +130,7 @@ class Watcher(Generic[Arguments, Result]):
             self._in_step = False
 
     def _run(self, number: int, batch: Batch) -> Any:
+        self._session.safely(self._state.refresh)
         before = self._state.snapshot(gradients_matter=self._gradients_matter)
         call = StepCall(self._session, self._sentry, self._step_fn, number, batch, before)
         first = call.record(self._holds) if self._options.asks_for(number) else call.run(self._holds)

@@ -15,7 +15,7 @@ from torch import nn
 
 import recorder
 from analyzer.trace import Trace
-from tests.long_runs.training import analyze, step_numbers
+from tests.long_runs.training import analyze, notes, step_numbers
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork") or not dist.is_available(), reason="needs fork and gloo")
 RANKS = 3
@@ -98,6 +98,33 @@ def test_all_ranks_rewind_and_raise_together(tmp_path, wrapper):
     culprit = analyze("first-bad", tmp_path / "run.h5")["culprit"]
     assert (culprit["rank"], culprit["step"]) == (2, 5)
     assert culprit["location"]["code"].endswith("# culprit")
+
+
+@pytest.mark.parametrize("bad_step", [0, 2])
+def test_validation_between_calls_leaves_fsdp_gathered(tmp_path, bad_step):
+    def program(rank):
+        def validate(replica):
+            with torch.no_grad():
+                replica.model(torch.ones(2, 3))
+
+        reference, replica = Replica("fsdp"), Replica("fsdp")
+        validate(replica)
+        with replica.watch(on_bad="skip") as step:
+            for number in range(4):
+                validate(replica)
+                torch.manual_seed(number)
+                step(amounts(rank, number, bad_step))
+        for number in sorted({0, 1, 2, 3} - {bad_step}):
+            torch.manual_seed(number)
+            reference.step(amounts(rank, number, None))
+        return replica.weights() == reference.weights()
+
+    results, said = on_ranks(tmp_path, program)
+    assert results == (True,) * RANKS
+    assert [len(messages) for messages in said] == [0] * RANKS
+    assert [part["parameters"] for part in notes(tmp_path / "run.rank0.h5", "history")][-1] == [
+        f"{layer}.{name}" for layer in (0, 2) for name in ("weight", "bias")
+    ]
 
 
 @pytest.mark.parametrize("api", ["watch", "Recorder", "function"])

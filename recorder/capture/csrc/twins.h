@@ -16,7 +16,7 @@
     X(node_counter) X(current_node) X(current_fake_mode) X(fake) X(is_grad_enabled)                             \
     X(set_grad_enabled) X(DisableTorchFunction) X(DisableTorchDispatch)                                         \
     X(Tensor) X(Parameter) X(dtype) X(shape) X(is_cpu) X(is_leaf) X(requires_grad) X(is_neg) X(stride)          \
-    X(storage_offset) X(untyped_storage) X(data_ptr) X(nbytes) X(exchange)
+    X(storage_offset) X(untyped_storage) X(data_ptr) X(nbytes) X(exchange) X(numel) X(is_contiguous) X(float32)
 
 #define DECLARE(name) Object name;
 extern struct Bound {
@@ -71,5 +71,7 @@ Object session_run_unobserved(Scope *s, Object session, Object action, Object ar
 Object evidence_copy_originals(Scope *s, Object evidence, Object call);
 Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor, int flags, int64_t optimizer);
 Object autograd_add_gradients(Scope *s, Object autograd, Object index, Object received, Object emitted);
+
+Object measuring_cpu_norm(Object module, Object tensor);
 
 #endif
