@@ -9,12 +9,13 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from recorder.capture.operators import Operator
-from recorder.capture.private import never_compiled
+from recorder.capture.private import Unobserved, never_compiled
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
 _LAZY_BITS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative) | _C.DispatchKeySet(_Key.ZeroTensor)
 _MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -93,6 +94,21 @@ def _set_stack(modes: list[Any]) -> None:
 @cache
 def _hides_collectives(kind: type) -> bool:
     return any(base.__name__ in ("DTensor", "AsyncCollectiveTensor") for base in kind.__mro__)
+
+
+def with_numbers_as_tensors(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A mode is handed the constants of a traced model as Python numbers, which few ops will take back."""
+    places = [place for place in operator.refuses_numbers_at if place < len(args) and type(args[place]) in _NUMBERS]
+    if not places:
+        return args
+    peer = next((each for each in args if isinstance(each, torch.Tensor)), None)
+    given = list(args)
+    with Unobserved():
+        for place in places:
+            number = args[place]
+            dtype = _NUMBERS[type(number)] if peer is None else torch.result_type(peer, number)
+            given[place] = torch.tensor(number, dtype=dtype, device="cpu")
+    return tuple(given)
 
 
 def run_with_keys(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from recorder.capture.arguments import new_form, split
 from recorder.capture.autograd import node_counter
 from recorder.capture.calls import Call
-from recorder.capture.dispatch import run_with_keys
+from recorder.capture.dispatch import run_with_keys, with_numbers_as_tensors
 from recorder.capture.forward_ops import ForwardOp, ForwardOps
 from recorder.capture.operators import Operator
 from recorder.capture.private import Unobserved
@@ -45,6 +45,7 @@ class Observer:
         call = None
         try:
             operator = self._operators.get(id(func)) or self._new_operator(func)
+            args = with_numbers_as_tensors(operator, args)
         except Exception as error:
             session.report_fault(error)
             return func(*args, **kwargs)

@@ -46,6 +46,7 @@ _ALSO_POINTWISE = _names(
     " floor_divide amp_foreach_non_finite_check_and_unscale fused_adam fused_adamw fused_sgd fused_adagrad"
 )
 _FOREACH_REDUCTIONS = _names("norm max powsum")
+_TENSOR_TYPES = ("Tensor", "Optional[Tensor]")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _UPDATES_RUNNING_STATISTICS = re.compile(r"(?!.*(backward|no_training|no_update|functional)).*(batch|instance)_norm.*")
 _CALLS_NO_OTHER_OP = _names("mm addmm bmm sum mean local_scalar_dense ones_like zeros_like")
@@ -110,6 +111,9 @@ class Operator:
         simple = self.is_view or self.is_pointwise or self.allocates or family in _CALLS_NO_OTHER_OP
         self.runs_bare = schema is None or (namespace == "aten" and simple and not (self.restores_versions or may_copy))
         self.call = func._op if namespace in ("aten", "profiler") else func
+        takes_numbers = namespace == "aten" and torch._C._should_allow_numbers_as_tensors(base)
+        tensor_places = [place for place, each in enumerate(self.arguments) if str(each.type) in _TENSOR_TYPES]
+        self.refuses_numbers_at = [] if takes_numbers or namespace == "prims" else tensor_places
         self.method = method_of(self.name)
         self.inner_autocasts = [
             key

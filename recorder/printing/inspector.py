@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from recorder.capture.dispatch import run_with_keys
+from recorder.capture.dispatch import run_with_keys, with_numbers_as_tensors
 from recorder.capture.layouts import unwrapped
 from recorder.capture.operators import Operator
 from recorder.capture.private import Unobserved
@@ -54,6 +54,7 @@ class Inspector:
         if func not in self._operators:
             self._operators[func] = Operator(func, Strings())
         operator = self._operators[func]
+        args = with_numbers_as_tensors(operator, args)
         is_silent = self._reports.is_over or operator.is_ignored or os.getpid() != self._process
         if is_silent or FakeTensor in map(type, tree_leaves((args, kwargs))):
             return run_with_keys(operator, args, kwargs)
