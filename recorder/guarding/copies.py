@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 
-from recorder.capture.layouts import unwrapped
 from recorder.capture.private import Unobserved
+from recorder.guarding.storage import can_be_touched, plain_parts
 
 
 class Copies:
@@ -17,8 +16,7 @@ class Copies:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         with Unobserved():
-            plain = [each if type(each) is torch.Tensor else unwrapped(each) for each in tensors if not is_lazy(each)]
-            self._pairs = [(tensor, tensor.clone()) for tensor in plain]
+            self._pairs = [(part, part.clone()) for tensor in tensors for part in plain_parts(tensor)]
 
     def restore(self) -> None:
         with Unobserved():
@@ -29,14 +27,22 @@ class Copies:
 
 
 def _put_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
+    if not can_be_touched(tensor):
+        return
     if tensor.shape != copy.shape:  # as a quantization observer resizes its buffers
         tensor.data = copy.clone()
     elif tensor.layout != torch.strided:
         tensor.copy_(copy)
-    elif not tensor.untyped_storage().nbytes():  # FSDP has freed it, and to touch it would crash the process
-        return
-    elif not torch.equal(tensor, copy):  # an expanded tensor cannot be written
-        tensor.copy_(copy)
+    elif not _is_unchanged(tensor, copy):
+        distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
+        tensor[distinct].copy_(copy[distinct])
+
+
+def _is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    try:
+        return torch.equal(tensor, copy)
+    except RuntimeError:  # a packed dtype, which can only be copied
+        return False
 
 
 class KeptBuffers:
@@ -54,17 +60,21 @@ class KeptBuffers:
                 for name in replaced:
                     owner._buffers[name] = buffers[name]
                 # A cache in a buffer comes with attributes, such as its length, which must stay true of it.
-                vars(owner).update((name, item) for name, item in attributes.items() if _is_scalar(item))
+                still_plain = attributes.keys() & vars(owner).keys()  # a None may have become a submodule
+                vars(owner).update((name, attributes[name]) for name in still_plain if _is_scalar(attributes[name]))
 
     def mend(self) -> None:
         """For when the program has run too since the copies were made: what it replaced stays, unless it is ruined."""
         self._copies.restore()
+        self.replace_ruined()
+
+    def replace_ruined(self) -> None:
+        """Writes into no tensor, so it is safe while a graph is waiting for its backward pass."""
         with Unobserved():
             for owner, buffers, _ in self._kept:
                 for name, present in _replaced(owner, buffers).items():
-                    if present is not None and _is_ruined(unwrapped(present)):
-                        kept = buffers[name]
-                        owner._buffers[name] = None if kept is None else kept.to(present)
+                    if present is not None and any(map(_is_ruined, plain_parts(present))):
+                        owner._buffers[name] = _cast_like(buffers[name], present)
 
 
 def _replaced(owner: Module, buffers: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
@@ -72,10 +82,15 @@ def _replaced(owner: Module, buffers: dict[str, torch.Tensor | None]) -> dict[st
     return {name: present.get(name) for name, kept in buffers.items() if present.get(name) is not kept}
 
 
+def _cast_like(kept: torch.Tensor | None, present: torch.Tensor) -> torch.Tensor | None:
+    """The program may have cast or moved its model."""
+    return kept.to(present.device, present.dtype) if type(kept) is torch.Tensor else kept
+
+
 def _is_ruined(tensor: torch.Tensor) -> bool:
     """-inf does not count, since masks are made of it."""
-    is_readable = tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_meta
-    return is_readable and not bool((tensor.float() < math.inf).all())
+    is_readable = tensor.is_floating_point() and tensor.itemsize > 1 and tensor.layout == torch.strided
+    return is_readable and not bool((tensor < math.inf).all())
 
 
 def _is_scalar(item: Any) -> bool:

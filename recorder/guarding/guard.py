@@ -51,6 +51,7 @@ class Guard(Listener):
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._hold.end(zeroed=True)
+        self._replace_ruined_buffers()
         self._has_written = self._has_written or self._response != "skip"
         if self._is_judging() and not self._session.steps.is_explicit:
             self._session.safely(self._judge.look)
@@ -60,6 +61,7 @@ class Guard(Listener):
         if self._is_judging() and not self._session.steps.is_explicit:
             self._session.safely(self._judge.conclude)
             self._answer(last=True)
+            self._replace_ruined_buffers()
 
     def finish_explicit_step(self) -> None:
         if self._is_judging():
@@ -99,6 +101,11 @@ class Guard(Listener):
             self._votes.any(False)  # a launcher kills all ranks once one has raised, so all seal first
         if self._acts:
             self._votes.leave()
+
+    def _replace_ruined_buffers(self) -> None:
+        """A step may end only at the next one's first op, when that has already picked up its buffers."""
+        if self._response == "skip" and self._buffers is not None:
+            self._session.safely(self._buffers.replace_ruined)
 
     def _is_judging(self) -> bool:
         return self._session.is_recording and self._session.keeps_step

@@ -3,8 +3,7 @@
 import torch
 from torch.optim import Optimizer
 
-from recorder.capture.layouts import unwrapped
-from recorder.capture.private import Unobserved
+from recorder.guarding.storage import zero
 
 
 class Hold:
@@ -23,8 +22,7 @@ class Hold:
         hidden, self._hidden = self._hidden, []
         for parameter, gradient in hidden:
             if zeroed:
-                with Unobserved():
-                    unwrapped(gradient).zero_()
+                zero(gradient)
             parameter.grad = gradient
 
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from recorder.capture import snapshots
+from recorder.capture.layouts import unwrapped
 from recorder.capture.session import Session
 from recorder.guarding.copies import Copies
+from recorder.guarding.storage import can_be_touched
 
 _MAX_DEPTH = 6
 _MAX_SAVED_TENSORS = 256
@@ -41,7 +43,8 @@ class Batch:
         for name, tensor in self._tensors[:_MAX_SAVED_TENSORS]:
             session.give_name(tensor, name)
             value = session.values.read(tensor)
-            if value.layout.is_dense and not tensor.is_meta and (size := snapshots.saved_size(value.layout)) <= room:
+            is_plain = value.layout.is_dense and not tensor.is_quantized and can_be_touched(unwrapped(tensor))
+            if is_plain and (size := snapshots.saved_size(value.layout)) <= room:
                 room -= size
                 form, data = snapshots.saved_form(tensor, value.layout)
                 session.rows.add_note("tensor", 0, {"value": value.index, "form": form}, data)

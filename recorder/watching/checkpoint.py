@@ -13,6 +13,7 @@ import torch
 
 from recorder.capture.layouts import unwrapped
 from recorder.capture.private import Unobserved
+from recorder.guarding.storage import can_be_touched
 from recorder.tracefile import files
 from recorder.tracefile.errors import TraceError
 
@@ -53,6 +54,8 @@ def _encode(item: Any, tensors: list[torch.Tensor]) -> Any:
         return item
     if isinstance(item, torch.Tensor):
         tensors.append(plain := unwrapped(item))
+        if plain.is_nested or plain.is_quantized or not can_be_touched(plain):
+            raise TypeError(f"a state holds a {type(item).__name__} whose elements are not plain numbers in memory")
         return {"tensor": len(tensors) - 1, "dtype": str(plain.dtype).removeprefix("torch."), "shape": [*plain.shape]}
     if isinstance(item, Mapping):
         pairs = [[_encode(key, tensors), _encode(part, tensors)] for key, part in item.items()]

@@ -8,29 +8,25 @@ import torch
 from recorder.capture.layouts import unwrapped
 from recorder.capture.native import cpu_norm
 from recorder.guarding.rules import Counts
+from recorder.guarding.storage import can_be_touched
 
-_NORMED_AS_THEY_ARE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
+_NORMED_AS_THEY_ARE = (torch.float32, *_HALVES, torch.float64, torch.complex64, torch.complex128)
 
 
 def _elements(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's stored elements, in a dtype that has arithmetic. Empty where there are none to read."""
-    if type(tensor) in _PLAIN_TYPES and tensor.dtype in _NORMED_AS_THEY_ARE and _has_dense_memory(tensor):
-        return tensor  # the usual case, met hundreds of times a step
-    plain: torch.Tensor = unwrapped(tensor)
-    if plain.is_meta or plain.is_nested or not (plain.is_floating_point() or plain.is_complex()):
+    plain: torch.Tensor = tensor if type(tensor) in _PLAIN_TYPES else unwrapped(tensor)
+    if plain.is_nested or not can_be_touched(plain):
         return torch.empty(0)
-    if plain.layout != torch.strided:
-        plain = plain._values() if plain.is_sparse else plain.values()
-    if hasattr(plain, "__tensor_flatten__") or not plain.untyped_storage().nbytes():  # FSDP frees storages
-        return torch.empty(0)
-    return plain if plain.dtype in _NORMED_AS_THEY_ARE or plain.dtype in _HALVES else plain.float()
-
-
-def _has_dense_memory(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
-    return is_dense and tensor.untyped_storage().nbytes() > 0
+    if plain.layout is not torch.strided:
+        plain = plain._values() if plain.is_sparse else plain.to_dense() if plain.is_mkldnn else plain.values()
+    if plain.dtype in _NORMED_AS_THEY_ARE:
+        return plain
+    if plain.is_complex():
+        return plain.to(torch.complex64)
+    return plain.float() if str(plain.dtype).startswith("torch.float8") else torch.empty(0)
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:

@@ -13,12 +13,12 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from recorder.capture.layouts import unwrapped
 from recorder.capture.modules import named_tensors
 from recorder.capture.private import Unobserved
 from recorder.capture.variables import variable_name
 from recorder.guarding.copies import Copies, KeptBuffers
 from recorder.guarding.holding import parameters_of
+from recorder.guarding.storage import zero
 from recorder.tracefile.schema import Role
 from recorder.watching.roster import Roster
 
@@ -170,8 +170,7 @@ def _keep_gradients(parameters: list[torch.Tensor], values_matter: bool) -> Rest
             elif not had[place]:
                 parameter.grad = None
             elif parameter.grad is not None:
-                with Unobserved():
-                    unwrapped(parameter.grad).zero_()
+                zero(parameter.grad)
 
     return restore
 

@@ -5,6 +5,7 @@ python -m tests.benchmarks.watch [time] [memory]
 
 import argparse
 import gc
+import math
 import statistics
 import tempfile
 import time
@@ -24,6 +25,13 @@ def seconds(function):
     return time.process_time() - start
 
 
+def interval_of_median(samples):
+    """The ranks that hold the true median 95 times in 100, whatever the shape of the noise."""
+    ordered = sorted(samples)
+    rank = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1)
+    return ordered[rank], ordered[-1 - rank]
+
+
 def time_ratio(name, path, pairs):
     """Plain and watched steps take turns, in changing order, so that both meet the same noise."""
     step, model, optimizer = getattr(workloads, name)()
@@ -41,9 +49,9 @@ def time_ratio(name, path, pairs):
             taken = {run: seconds(run) for run in ((step, watched) if pair % 2 else (watched, step))}
             ratios.append(taken[watched] / taken[step])
             added.append((taken[watched] - inner[-1]) / inner[-1])
-    low, middle, high = statistics.quantiles(ratios, n=4)
+    low, high = interval_of_median(ratios)
     print(
-        f"{name}: watch / plain = {middle:.3f} (quartiles {low:.3f} to {high:.3f} of {pairs} pairs); "
+        f"{name}: watch / plain = {statistics.median(ratios):.3f} (95%: {low:.3f} to {high:.3f}, of {pairs} pairs); "
         f"{statistics.median(added):.1%} is spent before and after the step function"
     )
 

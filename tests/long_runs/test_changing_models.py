@@ -1,5 +1,6 @@
 """Models whose tensors are replaced, added or renamed while they are watched."""
 
+import copy
 import math
 from contextlib import contextmanager
 
@@ -129,6 +130,32 @@ def test_skip_puts_back_a_buffer_that_forward_replaced(path, api, cast):
     assert model.average.dtype == model.weight.dtype
 
 
+class Remembering(nn.GRU):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.register_buffer("hidden", None)
+
+    def forward(self, x):
+        output, hidden = super().forward(x, self.hidden)
+        self.hidden = hidden.detach()
+        return output
+
+
+@pytest.mark.parametrize("api", ["watch", "Recorder"])
+def test_training_recovers_from_a_ruined_hidden_state(path, api):
+    torch.manual_seed(0)
+    model = Remembering()
+    reference = copy.deepcopy(model)
+    plain_step = training_step(reference, torch.optim.SGD(reference.parameters(), 0.1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with skipping(api, training_step(model, optimizer), path, model, optimizer) as step:
+        for batch in (GOOD, BAD, GOOD, GOOD):
+            step(batch)
+    for _ in range(3):
+        plain_step(GOOD)
+    assert contents(model) == contents(reference)
+
+
 @pytest.mark.parametrize("api", ["watch", "Recorder"])
 def test_skip_leaves_a_cache_and_its_length_in_agreement(path, api):
     model = Positions()
@@ -140,6 +167,20 @@ def test_skip_leaves_a_cache_and_its_length_in_agreement(path, api):
         step(GOOD.repeat(2, 1))
     assert model.weight.isfinite().all()
     assert analyze("info", path)["gaps"] == []
+
+
+def test_rewind_does_not_hide_a_part_that_the_step_built(path):
+    class Growing(Smoothed):
+        def forward(self, x):
+            self.head = self.head or nn.Identity()
+            return self.head(super().forward(x))
+
+    model = Growing()
+    model.head = None
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with skipping("watch", training_step(model, optimizer), path, model, optimizer) as step:
+        step(BAD)
+    assert isinstance(model.head, nn.Identity)
 
 
 class Holder(nn.Module):
