@@ -12,12 +12,15 @@ from recorder.capture.private import Unobserved
 
 def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
     """The tensors that hold this one's elements, such as a quantized weight's integers and scales."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is torch.Tensor:
+        if can_be_touched(tensor):
+            yield tensor.values() if tensor.is_nested else tensor
+    elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(part := getattr(tensor, name), torch.Tensor):
                 yield from plain_parts(part)
     elif not is_lazy(tensor) and can_be_touched(plain := unwrapped(tensor)):
-        yield plain.values() if plain.is_nested else plain
+        yield plain
 
 
 def can_be_touched(tensor: torch.Tensor) -> bool:

@@ -48,7 +48,7 @@ class Checks:
 
     def gradients(self, parameters: list[torch.Tensor], scale: float) -> tuple[dict[str, float], Harm | None]:
         name_of = self._state.name_of
-        named = [(name_of(each), each.grad) for each in parameters if each.is_leaf and each.grad is not None]
+        named = [(name_of(each), grad) for each in parameters if each.is_leaf and (grad := each.grad) is not None]
         norms = [norm / scale for norm in measuring.norms([gradient for _, gradient in named])]
         found = {name: norm for (name, _), norm in zip(named, norms, strict=True)}
         for (name, gradient), norm in zip(named, norms, strict=True):
@@ -92,6 +92,8 @@ class Checks:
 
 def _non_finite(tensors: Named) -> Iterator[tuple[str, torch.Tensor, Counts]]:
     norms = measuring.norms([tensor for _, tensor in tensors])
+    if math.isfinite(sum(norms)):
+        return
     for (name, tensor), norm in zip(tensors, norms, strict=True):
         if not math.isfinite(norm) and (counts := measuring.counts(tensor)).kind:
             yield name, tensor, counts

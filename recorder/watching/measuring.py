@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -32,11 +33,11 @@ def _elements(tensor: torch.Tensor) -> torch.Tensor:
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
     """A finite norm proves a finite tensor; a norm may overflow, though. Waits once for each device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
-    found = [0.0] * len(tensors)
-    for place in reversed(range(len(tensors))):  # an optimizer goes forwards, so the two meet in the cache
-        if (norm := cpu_norm(tensors[place])) is not None:
-            found[place] = norm
-        elif (tensor := _elements(tensors[place])).numel():
+    # Backwards, since an optimizer goes forwards: so the two meet in the cache.
+    found: list[Any] = [*map(cpu_norm, reversed(tensors))][::-1]
+    for place in [place for place, norm in enumerate(found) if norm is None]:
+        found[place] = 0.0
+        if (tensor := _elements(tensors[place])).numel():
             groups[tensor.device, tensor.dtype][place] = tensor
     for (_, dtype), group in groups.items():
         each = torch._foreach_norm(list(group.values()), 2, torch.float32 if dtype in _HALVES else None)
@@ -58,4 +59,4 @@ def peak(tensor: torch.Tensor) -> float:
 def number(tensor: torch.Tensor) -> float:
     """A one-element tensor's number."""
     elements = _elements(tensor)
-    return float(elements.real.sum())
+    return float(elements.item().real) if elements.numel() else 0.0

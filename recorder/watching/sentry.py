@@ -57,7 +57,7 @@ class Sentry(Listener):
     def run(self, step: Callable[[], Any], attempt: Attempt) -> Attempt:
         self._attempt, self._found, self._losses, self._ran_backward = attempt, None, [], False
         self._session.scalers.scaled_this_step = False
-        writes = self._state.write_counts()
+        has_written = self._state.notice_writes()
         try:
             self._see_roots()
             attempt.result = step()
@@ -68,8 +68,7 @@ class Sentry(Listener):
             self._attempt = None
             self._patches.undo()
             self._hold.end()
-        now = self._state.write_counts()
-        attempt.wrote = attempt.wrote or any(now.get(key, count) != count for key, count in writes.items())
+        attempt.wrote = attempt.wrote or has_written()
         self._session.safely(self._check_end, attempt)
         attempt.ruin = self._votes.poll(attempt.ruin or self._found, last=True)
         attempt.harm = attempt.harm or self._own_if_alone() or attempt.ruin
@@ -157,7 +156,7 @@ class Sentry(Listener):
                 attempt.loss = loss + (attempt.loss or 0.0)
 
     def _check_update(self, attempt: Attempt, optimizer: Optimizer, gradient_scale: float | None) -> None:
-        self._state.refresh_buffers()
+        self._state.refresh_within_call()
         self._check_losses(attempt)
         if gradient_scale is not None:
             norms, harm = self._checks.gradients(parameters_of(optimizer), gradient_scale)
@@ -167,7 +166,7 @@ class Sentry(Listener):
 
     def _check_end(self, attempt: Attempt) -> None:
         state, checks = self._state, self._checks
-        state.refresh()
+        state.refresh_within_call()
         self._check_losses(attempt)
         returned_loss, harm = checks.result(attempt.result, ran_backward=self._ran_backward)
         attempt.loss = attempt.loss if returned_loss is None else returned_loss

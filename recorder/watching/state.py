@@ -26,6 +26,7 @@ Restore = Callable[[], object]
 Named = list[tuple[str, torch.Tensor]]
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_REFRESHES_PER_CALL = 3  # before it, before its update, and after it
 
 
 class State:
@@ -62,15 +63,18 @@ class State:
 
     def refresh(self) -> None:
         """Finds the tensors again, since a program may replace a buffer or add parameters at any time."""
-        if not self._roster.is_current():
+        if self._roster.is_current():
+            self._quiet_refreshes += 1
+        else:
             self._find_tensors()
 
-    def refresh_buffers(self) -> None:
-        """Quicker, as it looks only at the modules that have buffers already."""
-        if not self._buffer_roster.is_current():
-            self._find_tensors()
+    def refresh_within_call(self) -> None:
+        """Once a whole call has changed nothing, this looks only at optimizers and at modules that have buffers."""
+        if self._quiet_refreshes < _REFRESHES_PER_CALL or not self._short_roster.is_current():
+            self.refresh()
 
     def _find_tensors(self) -> None:
+        self._quiet_refreshes = 0
         parts = [part for module in self.modules for part in module.modules()]
         self._buffer_owners = [part for part in parts if part._buffers]
         self.buffers: Named = []  # those that could hold inf or nan
@@ -93,7 +97,8 @@ class State:
         live = (tensor for tensor in trained.values() if not is_lazy(tensor))
         self.parameters: Named = [(self.name_of(tensor), tensor) for tensor in live]
         self._names = {id(tensor): name for name, tensor in self.parameters}
-        self._roster, self._buffer_roster = Roster(parts, self.optimizers), Roster(self._buffer_owners, [])
+        self._updatable = [tensor for tensor in self._optimized.values() if not is_lazy(tensor)]
+        self._roster, self._short_roster = Roster(parts, self.optimizers), Roster(self._buffer_owners, self.optimizers)
 
     def name_of(self, tensor: torch.Tensor) -> str:
         if id(tensor) not in self._names:
@@ -103,8 +108,11 @@ class State:
     def is_optimized(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._optimized
 
-    def write_counts(self) -> dict[int, int]:
-        return {key: tensor._version for key, tensor in self._optimized.items() if not is_lazy(tensor)}
+    def notice_writes(self) -> Callable[[], bool]:
+        """Returns a function that says whether an optimizer's parameter has been written since."""
+        tensors = self._updatable
+        counts = [tensor._version for tensor in tensors]
+        return lambda: counts != [tensor._version for tensor in tensors]
 
     def snapshot(self, *, gradients_matter: bool) -> "Snapshot":
         with Unobserved():

@@ -41,7 +41,8 @@ def test_buffers_that_came_between_calls_are_rewound(path, change):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with recorder.watch(training_step(model, optimizer), path, state=[model, optimizer], on_bad="skip") as step:
-        step(GOOD)
+        for _ in range(3):
+            step(GOOD)
         CHANGES[change](model)
         before = contents(model)
         step(BAD)
@@ -67,6 +68,25 @@ def test_buffer_assigned_in_forward_is_checked_before_the_update(path):
         with pytest.raises(recorder.BadStep, match=r"`average`.*the weights are as they were"):
             step(BAD)
     assert contents(model) == before
+
+
+def test_buffer_first_replaced_late_in_a_run_is_checked_before_the_update(path):
+    model = nn.Linear(3, 1)
+    model.register_buffer("best", torch.zeros(()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train = training_step(model, optimizer)
+
+    def step(score):
+        if score is not None:
+            model.best = torch.tensor(score)
+        train(GOOD)
+
+    with recorder.watch(step, path, state=[model, optimizer]) as watched:
+        for _ in range(5):
+            watched(None)
+        with pytest.raises(recorder.BadStep, match=r"step 5 .*`best`.*the weights are as they were"):
+            watched(math.nan)
+    assert model.best == 0
 
 
 def test_history_follows_lazy_added_and_renamed_parameters(path):
