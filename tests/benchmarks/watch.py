@@ -92,6 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["time", "memory"])
     parser.add_argument("--pairs", type=int, default=8)
+    parser.add_argument("--workloads", nargs="+", default=["mlp", "gpt", "resnet"])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -99,7 +100,7 @@ def main():
         if "memory" in arguments.parts:
             memory(path)
         if "time" in arguments.parts:
-            for name in ("mlp", "gpt", "resnet"):
+            for name in arguments.workloads:
                 time_ratio(name, path, arguments.pairs)
 
 
