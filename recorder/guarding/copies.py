@@ -10,6 +10,8 @@ from torch.nn import Module
 from recorder.capture.private import Unobserved
 from recorder.guarding.storage import can_be_touched, plain_parts
 
+_SCALAR_TYPES = frozenset({bool, int, float, type(None)})
+
 
 class Copies:
     """Tensors as they were when this was made."""
@@ -49,7 +51,7 @@ class KeptBuffers:
     """The buffers of some modules, which a step may write into or replace."""
 
     def __init__(self, owners: Iterable[Module]) -> None:
-        self._kept = [(owner, dict(owner._buffers.items()), vars(owner).copy()) for owner in owners]
+        self._kept = [(owner, dict(owner._buffers.items()), _scalars_of(owner)) for owner in owners]
         tensors = {id(each): each for _, buffers, _ in self._kept for each in buffers.values() if each is not None}
         self._copies = Copies(tensors.values())
 
@@ -61,7 +63,7 @@ class KeptBuffers:
                     owner._buffers[name] = buffers[name]
                 # A cache in a buffer comes with attributes, such as its length, which must stay true of it.
                 still_plain = attributes.keys() & vars(owner).keys()  # a None may have become a submodule
-                vars(owner).update((name, attributes[name]) for name in still_plain if _is_scalar(attributes[name]))
+                vars(owner).update((name, attributes[name]) for name in still_plain)
 
     def mend(self) -> None:
         """For when the program has run too since the copies were made: what it replaced stays, unless it is ruined."""
@@ -93,5 +95,6 @@ def _is_ruined(tensor: torch.Tensor) -> bool:
     return is_readable and not bool((tensor < math.inf).all())
 
 
-def _is_scalar(item: Any) -> bool:
-    return item is None or isinstance(item, int | float)
+def _scalars_of(owner: Module) -> dict[str, Any]:
+    """No other attribute, which might keep a large tensor alive."""
+    return {name: item for name, item in vars(owner).items() if type(item) in _SCALAR_TYPES}

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -201,6 +202,25 @@ def test_rewind_does_not_hide_a_part_that_the_step_built(path):
     with skipping("watch", training_step(model, optimizer), path, model, optimizer) as step:
         step(BAD)
     assert isinstance(model.head, nn.Identity)
+
+
+@pytest.mark.parametrize("api", ["watch", "Recorder"])
+def test_tensor_stashed_on_a_module_is_freed_when_the_program_drops_it(path, api):
+    model = Averaging()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train, freed = training_step(model, optimizer), []
+    model.activations = torch.ones(3)
+
+    def stashing_step():
+        previous = weakref.ref(model.activations)
+        model.activations = torch.ones(3)
+        freed.append(previous() is None)
+        train(GOOD)
+
+    with skipping(api, stashing_step, path, model, optimizer) as step:
+        for _ in range(3):
+            step()
+    assert freed == [True] * 3
 
 
 class Holder(nn.Module):
