@@ -9,6 +9,8 @@ from recorder import stats
 from recorder.capture.private import Unobserved
 from recorder.capture.rows import Strings, to_json
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 
 class Layout:
     __slots__ = ("dtype", "is_dense", "is_plain", "itemsize", "numel", "plan", "safe_peak", "span", "string_id")
@@ -65,7 +67,7 @@ def unwrapped(tensor: Any) -> Any:
         if len(inner) != 1:
             break
         tensor = inner[0]
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or has_own_dispatch(tensor):
+    if type(tensor) in PLAIN_TYPES or has_own_dispatch(tensor):
         return tensor
     with Unobserved():  # a subclass's `__torch_function__` must not see the recorder's questions
         return torch.Tensor.as_subclass(tensor, torch.Tensor)

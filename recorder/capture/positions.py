@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from recorder.capture.calls import Call
+from recorder.capture.layouts import PLAIN_TYPES
 from recorder.capture.values import Value
 from recorder.capture.witnesses import KIND_TESTS, counts_of, numbers_of
 from recorder.tracefile.schema import Kind
@@ -41,7 +42,7 @@ def route(call: Call) -> bytes | None:
     carriers = [place for place in places if call.inputs[place].layout.dtype not in _INDEX_DTYPES]
     sizes = [call.inputs[place].layout.numel for place in carriers]
     limit = _MAX_MASK_ELEMENTS if call.outputs[0].kinds == Kind.NEG_INF else _MAX_ELEMENTS
-    is_plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in call.tensors)
+    is_plain = all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)
     if not (is_plain and all(value.layout.is_plain for value in call.inputs)):
         return None
     if max(sum(sizes), call.outputs[0].layout.numel) > limit or sum(counts_of(call.outputs[0])) > _MAX_ROUTES:

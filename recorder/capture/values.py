@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from recorder import stats
-from recorder.capture.layouts import Layout, has_own_dispatch, kind_of, shape_of, unwrapped
+from recorder.capture.layouts import PLAIN_TYPES, Layout, has_own_dispatch, kind_of, shape_of, unwrapped
 from recorder.capture.operators import Operator
 from recorder.capture.private import Unobserved
 from recorder.capture.rows import Rows, packer
@@ -17,7 +17,6 @@ from recorder.stats import Measurement, measure_dense
 from recorder.tracefile.schema import NO_ROW, NO_TEXT, STEP_TABLES, SUMMARY, ValueFlag
 
 _MAX_LAYOUTS = 10_000
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OUTSIDE, _UNWRITTEN, _REORDERED = int(ValueFlag.OUTSIDE), int(ValueFlag.UNWRITTEN), int(ValueFlag.REORDERED)
 _ROW = STEP_TABLES["values"]
 _NAME_AND_FLAGS = struct.Struct("<IB")  # the end of a row
@@ -180,7 +179,7 @@ class Values:
         return names.get((value.layout.string_id, value.offset), (NO_TEXT, 0))[0] if names else NO_TEXT
 
     def _locate(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any, Storage, Layout, int]:
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES:
             tensor = unwrapped(tensor)
             if has_own_dispatch(tensor):
                 return self._locate_opaque(tensor)

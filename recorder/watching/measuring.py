@@ -6,19 +6,18 @@ from typing import Any
 
 import torch
 
-from recorder.capture.layouts import unwrapped
+from recorder.capture.layouts import PLAIN_TYPES, unwrapped
 from recorder.capture.native import cpu_norm
 from recorder.guarding.rules import Counts
 from recorder.guarding.storage import can_be_touched
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
 _NORMED_AS_THEY_ARE = (torch.float32, *_HALVES, torch.float64, torch.complex64, torch.complex128)
 
 
 def _elements(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's stored elements, in a dtype that has arithmetic. Empty where there are none to read."""
-    plain: torch.Tensor = tensor if type(tensor) in _PLAIN_TYPES else unwrapped(tensor)
+    plain: torch.Tensor = tensor if type(tensor) in PLAIN_TYPES else unwrapped(tensor)
     if plain.is_nested or not can_be_touched(plain):
         return torch.empty(0)
     if plain.layout is not torch.strided:

@@ -48,6 +48,7 @@ KINDS = {
     "expanded nan": lambda: torch.tensor(math.nan).expand(3),
     "scalar nan": lambda: torch.tensor(math.nan),
     "nested": lambda: torch.nested.nested_tensor(RAGGED),
+    "nested parameter": lambda: nn.Parameter(torch.nested.nested_tensor(RAGGED), requires_grad=False),
     "jagged": lambda: torch.nested.nested_tensor(RAGGED, layout=torch.jagged),
     "mkldnn": lambda: torch.ones(3).to_mkldnn(),
     "two inner tensors": lambda: TwoTensor(torch.ones(3), torch.ones(3)),

@@ -4,7 +4,7 @@
 #include "twins.h"
 
 /* Enough lanes to keep up with memory. A lane adds few terms before it joins the sum in double. */
-enum { LANES = 4, VECTORS = 8, ROW = LANES * VECTORS, ROWS_PER_BLOCK = 128, RELEASE_GIL_ELEMENTS = 1 << 21 };
+enum { LANES = 4, VECTORS = 8, ROW = LANES * VECTORS, ROWS_PER_BLOCK = 128 };
 
 typedef float floats __attribute__((vector_size(LANES * sizeof(float))));
 

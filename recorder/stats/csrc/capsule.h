@@ -13,6 +13,9 @@
 #define STATS_MEASURE_CAPSULE "recorder.stats._kernel.MEASURE"
 #define STATS_PLAN_CAPSULE "recorder.stats.plan"
 
+/* Below this, taking the GIL back from another thread could cost more than the whole pass. */
+enum { RELEASE_GIL_ELEMENTS = 1 << 21 };
+
 /* False if memory ran out. It sets no Python error. */
 typedef bool (*stats_measure_function)(const void *data, const stats_plan *plan, stats_measurement *result);
 

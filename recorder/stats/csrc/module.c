@@ -4,8 +4,7 @@
 
 #include "capsule.h"
 
-/* Below this, taking the GIL back from another thread could cost more than the whole pass. */
-enum { RELEASE_GIL_ELEMENTS = 1 << 21, MOST_GIVEN_DIMS = 64 };
+enum { MOST_GIVEN_DIMS = 64 };
 
 static int thread_limit = 1;
 
