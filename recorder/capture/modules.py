@@ -36,7 +36,7 @@ class Modules:
         """Names a module that `name_ids` lacks, with all the others of its model."""
         if (stack_id, type(module)) in self._throwaways and not _has_contents(module):
             return self._throwaways[stack_id, type(module)]
-        running = _running_modules()
+        running = running_modules()
         variables = [(name, item) for name, item in user_variables() if issubclass(type(item), Module)]
         known = [root for root, _, _ in self._live_roots()]
         visible = {id(each): each for each in chain(known, running, (item for _, item in variables), [module])}
@@ -106,7 +106,12 @@ def _label(root: Module, variables: list[tuple[str, Module]]) -> str:
     return next(names, type(unnamed[-1]).__name__)
 
 
-def _running_modules() -> list[Module]:
+def modules_in_variables() -> list[Module]:
+    return [item for _, item in user_variables() if issubclass(type(item), Module) and is_built(item)]
+
+
+def running_modules() -> list[Module]:
+    """Innermost first."""
     methods = (frame for frame in frames_from(sys._getframe()) if frame.f_code.co_varnames[:1] == ("self",))
     owners = (locals_of(frame).get("self") for frame in methods)
     return [owner for owner in owners if isinstance(owner, Module) and is_built(owner)]

@@ -7,9 +7,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from recorder.capture.listener import Listener
-from recorder.capture.modules import is_built
+from recorder.capture.modules import modules_in_variables
 from recorder.capture.session import Session
-from recorder.capture.variables import user_variables
 from recorder.guarding.copies import KeptBuffers
 from recorder.guarding.debugger import open_debugger
 from recorder.guarding.harm import Announcer, BadStep, Harm, choose_response
@@ -147,6 +146,5 @@ class Guard(Listener):
         raise bad_step
 
     def _buffer_owners(self) -> list[Module]:
-        variables = (item for _, item in user_variables() if issubclass(type(item), Module) and is_built(item))
-        roots = self._session.modules.roots() or variables
+        roots = self._session.modules.roots() or modules_in_variables()
         return list({id(part): part for root in roots for part in root.modules() if part._buffers}.values())

@@ -1,7 +1,6 @@
 """Where an op is, and what a tensor is called, in the terms of the user's code."""
 
 import os
-import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from recorder.capture.modules import is_built, named_tensors
+from recorder.capture.modules import modules_in_variables, named_tensors, running_modules
 from recorder.capture.sources import origin_of, within_torch
-from recorder.capture.variables import frames_from, locals_of, user_variables, variable_name
+from recorder.capture.variables import variable_name
 
 _ENTRY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "debugging.py")
 _PLUMBING = ("nn/modules/module.py", "_ops.py", "_tensor.py", "autograd/", "fx/traceback.py", "_dynamo/", "_compile.py")
@@ -44,7 +43,7 @@ def _is_noise(file: str) -> bool:
 
 def current_module() -> str:
     """The path of the innermost running module within the outermost, or ""."""
-    running = _running_modules()
+    running = running_modules()
     for root in reversed(running):
         for path, part in root.named_modules():
             if part is running[0]:
@@ -65,12 +64,5 @@ def name_of(tensor: torch.Tensor) -> str:
 
 
 def _visible_modules() -> Iterator[Module]:
-    yield from reversed(_running_modules())
-    yield from (item for _, item in user_variables() if issubclass(type(item), Module) and is_built(item))
-
-
-def _running_modules() -> list[Module]:
-    """Innermost first."""
-    methods = (frame for frame in frames_from(sys._getframe()) if frame.f_code.co_varnames[:1] == ("self",))
-    owners = (locals_of(frame).get("self") for frame in methods)
-    return [owner for owner in owners if isinstance(owner, Module) and is_built(owner)]
+    yield from reversed(running_modules())
+    yield from modules_in_variables()
