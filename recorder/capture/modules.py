@@ -118,7 +118,7 @@ def running_modules() -> list[Module]:
 
 
 def is_built(module: Module) -> bool:
-    return "_modules" in vars(module)
+    return "_modules" in vars(module) or "_actual_script_module" in vars(module)  # a traced one passes all on to that
 
 
 def _parts(module: Module) -> Iterator[Module]:

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import recorder
+from analyzer.trace import Trace
+from recorder.tracefile.schema import Role
 from tests.capture.test_undisturbed import assert_no_gaps
 from tests.long_runs.training import analyze
 
@@ -76,6 +78,15 @@ def test_the_op_and_the_calling_line_are_named(tmp_path, compiler):
     culprit = analyze("first-bad", tmp_path / "run.h5")["culprit"]
     assert "log" in culprit["op"]
     assert "model(-torch.ones" in culprit["location"]["code"]
+
+
+@pytest.mark.parametrize("compiler", COMPILERS.values(), ids=COMPILERS)
+def test_parameters_go_by_their_names(tmp_path, compiler):
+    model = train(Arithmetic, compiler, steps=0)
+    recorder.record(lambda: model(torch.rand(4, 8) + 1).sum().backward(), tmp_path / "run.h5")
+    with Trace(tmp_path / "run.h5") as trace:
+        names = {mark.name for mark in trace.step(0).marks(Role.GRADIENT)}
+    assert names == {"linear.weight", "linear.bias", "norm.weight", "norm.bias"}
 
 
 @pytest.mark.parametrize("compiler", COMPILERS.values(), ids=COMPILERS)

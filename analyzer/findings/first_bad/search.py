@@ -206,7 +206,8 @@ def _reach(flow: Flow, cases: list[_Case], distance: int, source: Source) -> str
     gradients = {each.name for each in alike if each.role == "gradient"}
     if len(gradients) > (harm.role == "gradient"):
         known = {mark.name for mark in flow.run.trace(harm.rank).step(harm.step).marks(Role.GRADIENT)}
-        line += f", then the gradients of {len(gradients)} of {counted(len(known), 'parameter')}"
+        if all(known):  # those without a name cannot be told apart, so there is no true count
+            line += f", then the gradients of {len(gradients)} of {counted(len(known), 'parameter')}"
     return line
 
 
