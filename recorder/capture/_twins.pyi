@@ -1,9 +1,9 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 def bind(objects: Mapping[str, object], /) -> None:
     """Hands over the objects that csrc/twins.h lists. Functions not named here are twins of methods."""
 
-def cpu_norm(tensor: torch.Tensor, /) -> float | None:
-    """The norm of a plain, contiguous float32 tensor on the CPU; otherwise None."""
+def cpu_norms(tensors: Sequence[torch.Tensor], /) -> list[float | None]:
+    """The norm of each plain, contiguous float32 tensor on the CPU, and None for any other."""

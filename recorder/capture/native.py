@@ -5,7 +5,7 @@ common case, and hands any other to its definition. The first line of each C fil
 together: tests/capture/test_native_twin.py checks that they write the same tables.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING
@@ -75,7 +75,8 @@ if ENABLED:
     _twins.bind(_objects_for_c())
 
 
-cpu_norm: Callable[[torch.Tensor], float | None] = _twins.cpu_norm if ENABLED else lambda tensor: None
+def cpu_norms(tensors: Sequence[torch.Tensor]) -> list[float | None]:
+    return _twins.cpu_norms(tensors) if ENABLED else [None] * len(tensors)
 
 
 def use_twins(session: "Session") -> None:

@@ -51,6 +51,8 @@ class Checks:
         named = [(name_of(each), grad) for each in parameters if each.is_leaf and (grad := each.grad) is not None]
         norms = [norm / scale for norm in measuring.norms([gradient for _, gradient in named])]
         found = {name: norm for (name, _), norm in zip(named, norms, strict=True)}
+        if math.isfinite(total := sum(norms)) and total <= self._above:
+            return found, None
         for (name, gradient), norm in zip(named, norms, strict=True):
             if not math.isfinite(norm) or norm > self._above:
                 kind = measuring.counts(gradient).kind

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from recorder.capture.layouts import PLAIN_TYPES, unwrapped
-from recorder.capture.native import cpu_norm
+from recorder.capture.native import cpu_norms
 from recorder.guarding.rules import Counts
 from recorder.guarding.storage import can_be_touched
 
@@ -31,9 +31,8 @@ def _elements(tensor: torch.Tensor) -> torch.Tensor:
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
     """A finite norm proves a finite tensor; a norm may overflow, though. Waits once for each device and dtype."""
+    found: list[Any] = cpu_norms(tensors)
     groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
-    # Backwards, since an optimizer goes forwards: so the two meet in the cache.
-    found: list[Any] = [*map(cpu_norm, reversed(tensors))][::-1]
     for place in [place for place, norm in enumerate(found) if norm is None]:
         found[place] = 0.0
         if (tensor := _elements(tensors[place])).numel():

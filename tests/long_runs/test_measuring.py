@@ -29,11 +29,11 @@ LAYOUTS = {
 @pytest.fixture(autouse=True, params=["c", "torch"])
 def backend(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr(measuring, "cpu_norm", lambda tensor: None)
+        monkeypatch.setattr(measuring, "cpu_norms", lambda tensors: [None] * len(tensors))
     elif not native.ENABLED:
         pytest.skip("the C extensions are not in use")
     else:
-        assert measuring.cpu_norm(torch.tensor([3.0, 4.0])) == 5
+        assert measuring.cpu_norms([torch.tensor([3.0, 4.0])]) == [5]
 
 
 def norms(*tensors):
@@ -57,7 +57,7 @@ def test_every_layout_keeps_its_place():
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_one_bad_element_is_seen_anywhere(bad):
-    for place in (*range(40), *range(4090, 4140)):
+    for place in (*range(40), *range(2040, 2110), *range(4090, 4140)):
         tensor = torch.ones(4140)
         tensor[place] = bad
         before, whole, after = norms(tensor[:place], tensor, tensor[place + 1 :])

@@ -1,4 +1,4 @@
-/* recorder.capture._twins: the twins as Python sees them. Each but `cpu_norm` takes first the object that it is a method of. */
+/* recorder.capture._twins: the twins as Python sees them. Each but `cpu_norms` takes first the object that it is a method of. */
 #include "twins.h"
 
 struct Bound bound;
@@ -86,7 +86,7 @@ static Object bind(Object Py_UNUSED(module), Object objects) {
 
 #define LISTED(name, twin, least, most) {name, (PyCFunction)(void (*)(void))enter_##twin, METH_FASTCALL | METH_KEYWORDS, NULL},
 static PyMethodDef FUNCTIONS[] = {
-    TWINS(LISTED){"bind", bind, METH_O, NULL}, {"cpu_norm", measuring_cpu_norm, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    TWINS(LISTED){"bind", bind, METH_O, NULL}, {"cpu_norms", measuring_cpu_norms, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "recorder.capture._twins", .m_size = -1, .m_methods = FUNCTIONS};

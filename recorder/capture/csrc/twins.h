@@ -72,6 +72,6 @@ Object evidence_copy_originals(Scope *s, Object evidence, Object call);
 Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor, int flags, int64_t optimizer);
 Object autograd_add_gradients(Scope *s, Object autograd, Object index, Object received, Object emitted);
 
-Object measuring_cpu_norm(Object module, Object tensor);
+Object measuring_cpu_norms(Object module, Object tensors);
 
 #endif
