@@ -66,12 +66,13 @@ class Checks:
     def parameters(self, *, were_updated: bool) -> Harm | None:
         return self._stored("parameter", self._state.parameters, by_optimizer=were_updated)
 
-    def optimizer_state(self, largest_norm: float) -> Harm | None:
-        """Read only when it could have overflowed while the parameters stayed finite."""
+    def may_state_overflow(self, largest_norm: float) -> bool:
+        """Whether the optimizer's state could overflow while the parameters stay finite."""
         has_little_range = any(tensor.dtype is torch.float16 for _, tensor in self._state.parameters)
-        if has_little_range or largest_norm > _NORM_WHOSE_SQUARE_MAY_OVERFLOW:
-            return self._stored("state", list(self._optimizer_state()), by_optimizer=True)
-        return None
+        return has_little_range or largest_norm > _NORM_WHOSE_SQUARE_MAY_OVERFLOW
+
+    def optimizer_state(self) -> Harm | None:
+        return self._stored("state", list(self._optimizer_state()), by_optimizer=True)
 
     def _stored(self, role: str, tensors: Named, *, by_optimizer: bool) -> Harm | None:
         for name, tensor, counts in _non_finite(tensors):

@@ -1,12 +1,12 @@
 """The loss and gradient norms of the steps that were not recorded: all recent ones, and ever fewer of the older."""
 
 import math
+from array import array
 from collections import deque
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from recorder.sink import Sink
 
@@ -18,7 +18,7 @@ class _Entry(NamedTuple):
     step: int
     loss: float | None
     parameters: tuple[str, ...]
-    norms: NDArray[np.float32]
+    norms: "array[float]"
 
 
 class History:
@@ -32,8 +32,7 @@ class History:
     def add(self, step: int, loss: float | None, norms: dict[str, float]) -> None:
         if (parameters := tuple(norms)) != self._parameters:  # entries share one tuple
             self._parameters = parameters
-        with np.errstate(over="ignore"):
-            self._recent.append(_Entry(step, loss, self._parameters, np.array([*norms.values()], "<f4")))
+        self._recent.append(_Entry(step, loss, self._parameters, array("f", [*norms.values()])))
         if len(self._recent) > RECENT_STEPS:
             self._age(self._recent.popleft())
 
@@ -56,4 +55,4 @@ class History:
                 ],
                 "parameters": parameters,
             }
-            sink.write_note("history", facts, b"".join(entry.norms.tobytes() for entry in part))
+            sink.write_note("history", facts, b"".join(np.asarray(entry.norms, "<f4").tobytes() for entry in part))

@@ -158,11 +158,12 @@ class Sentry(Listener):
     def _check_update(self, attempt: Attempt, optimizer: Optimizer, gradient_scale: float | None) -> None:
         self._state.refresh_within_call()
         self._check_losses(attempt)
+        in_buffers = self._checks.buffers()  # first, since reading the gradients empties the cache
         if gradient_scale is not None:
             norms, harm = self._checks.gradients(parameters_of(optimizer), gradient_scale)
             attempt.norms |= norms
             self._note(harm)
-        self._note(self._checks.buffers())
+        self._note(in_buffers)
 
     def _check_end(self, attempt: Attempt) -> None:
         state, checks = self._state, self._checks
@@ -174,14 +175,16 @@ class Sentry(Listener):
         if self._ran_backward and not attempt.reached_update:
             self._check_gradients_left(attempt)
         self._note(checks.buffers())
+        # All that can be done before the parameters are read, which empties the cache.
+        reads_state = attempt.wrote and checks.may_state_overflow(max(attempt.norms.values(), default=0.0))
+        attempt.norms = {name: attempt.norms.get(name, math.nan) for name, _ in state.parameters}
         harm = checks.parameters(were_updated=attempt.wrote)
-        if harm is None and attempt.wrote:
-            harm = checks.optimizer_state(max(attempt.norms.values(), default=0.0))
+        if harm is None and reads_state:
+            harm = checks.optimizer_state()
         if harm is not None and (harm.role == "state" or state.is_optimized(dict(state.parameters)[harm.name])):
             attempt.ruin = replace(harm, is_lasting=True)
         else:
             self._note(harm)
-        attempt.norms = {name: attempt.norms.get(name, math.nan) for name, _ in state.parameters}
 
     def _check_gradients_left(self, attempt: Attempt) -> None:
         """No optimizer took them: there is none, or they go on accumulating, or a scaler skipped the update."""

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import struct
 
 import pytest
 import torch
@@ -311,6 +312,17 @@ def test_history_is_bounded_and_spans_the_run():
     assert len(steps) <= RECENT_STEPS + OLDER_STEPS
     assert steps[-RECENT_STEPS:] == list(range(20_000 - RECENT_STEPS, 20_000))
     assert max(later - earlier for earlier, later in zip([0, *steps], steps, strict=False)) <= 64
+
+
+def test_history_keeps_a_norm_beyond_float32_as_inf():
+    class Notes(list):
+        def write_note(self, kind, facts, data):
+            self.append(data)
+
+    history, written = History(), Notes()
+    history.add(0, 1.0, {"weight": 1e300, "bias": 0.5})
+    history.move_to(written)
+    assert written == [struct.pack("<2f", math.inf, 0.5)]
 
 
 @pytest.mark.parametrize(
