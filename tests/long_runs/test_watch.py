@@ -299,30 +299,27 @@ def test_watching_goes_on_when_the_program_catches_the_error(path):
     assert training.is_finite()
 
 
-def test_history_is_bounded_and_spans_the_run():
-    class Notes(list):
-        def write_note(self, kind, facts, data):
-            self.append(facts["steps"])
+class Notes(list):
+    def write_note(self, kind, facts, data):
+        self.append((facts["steps"], data))
 
+
+def test_history_is_bounded_and_spans_the_run():
     history, written = History(), Notes()
     for step in range(20_000):
         history.add(step, 1.0, {"weight": 1.0})
     history.move_to(written)
-    (steps,) = written
+    ((steps, _),) = written
     assert len(steps) <= RECENT_STEPS + OLDER_STEPS
     assert steps[-RECENT_STEPS:] == list(range(20_000 - RECENT_STEPS, 20_000))
     assert max(later - earlier for earlier, later in zip([0, *steps], steps, strict=False)) <= 64
 
 
 def test_history_keeps_a_norm_beyond_float32_as_inf():
-    class Notes(list):
-        def write_note(self, kind, facts, data):
-            self.append(data)
-
     history, written = History(), Notes()
     history.add(0, 1.0, {"weight": 1e300, "bias": 0.5})
     history.move_to(written)
-    assert written == [struct.pack("<2f", math.inf, 0.5)]
+    assert written == [([0], struct.pack("<2f", math.inf, 0.5))]
 
 
 @pytest.mark.parametrize(
