@@ -1,22 +1,4 @@
-"""A trace's irregular facts, each a JSON object with optional bytes.
-
-Notes of a step (`op` is the op's index, or for the last four how many ops had run):
-    witness    output, kind, index, count, result, operands: [{input, number} | {input, slice}]
-    tensor     value, form ("span": the storage from first to last element; "packed": row-major); data: its bytes
-    generator  data: the generator's state before the op
-    map        value; data: for nan, inf and -inf in turn, a packed bit per element
-    route      data: int64 rows of (output position, input, input position) for moved non-finite elements
-    collective group, ranks, sequence: the first and the last are the same on all of those ranks
-    update     optimizer, type, groups: [{lr, ...}]
-    scaler     scale, skipped
-    name       name, value, requires_grad, leaf, sequence and slot of its grad_fn
-    result     number: the step returned a Python number
-
-Notes of the run: setup; source (file, first_line; data: UTF-8 text); gap (message); remark (message);
-exception (type, message, step, stack).
-
-Non-finite numbers are the strings "nan", "inf" and "-inf", which `float` reads.
-"""
+"""A trace's irregular facts, each a JSON object with optional bytes. docs/trace-format.md lists the kinds."""
 
 import json
 from collections import defaultdict
@@ -56,7 +38,7 @@ class Notes:
             with suppress(KeyError):
                 ids[file.text(kind)].append(kind)
         self._rows_of_kind = {name: np.flatnonzero(np.isin(kinds, own)) for name, own in ids.items()}
-        self._by_value: dict[str, dict[int, Note]] = {}
+        self._by_key: dict[tuple[str, str], dict[int, list[Note]]] = {}
 
     def find(self, kind: str, op: int | None = None) -> list[Note]:
         rows = self._rows_of_kind.get(kind, np.zeros(0, dtype=np.intp))
@@ -64,10 +46,12 @@ class Notes:
             rows = rows[self._ops[rows] == op]
         return [self._note(row) for row in rows.tolist()]
 
-    def by_value(self, kind: str) -> dict[int, Note]:
-        if kind not in self._by_value:
-            self._by_value[kind] = {note.facts["value"]: note for note in self.find(kind)}
-        return self._by_value[kind]
+    def by_key(self, kind: str, key: str) -> dict[int, list[Note]]:
+        if (kind, key) not in self._by_key:
+            found = self._by_key[kind, key] = {}
+            for note in self.find(kind):
+                found.setdefault(note.facts[key], []).append(note)
+        return self._by_key[kind, key]
 
     def _note(self, row: int) -> Note:
         text = self._file.column(f"{self._prefix}note_text", "byte", *self._text_starts[row : row + 2].tolist())

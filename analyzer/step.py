@@ -234,7 +234,10 @@ class Step:
         return self._notes.find(kind, op)
 
     def note_about_value(self, kind: str, value: int) -> Note | None:
-        return self._notes.by_value(kind).get(value)
+        return next(reversed(self.notes_about(kind, "value", value)), None)
+
+    def notes_about(self, kind: str, key: str, number: int) -> list[Note]:
+        return self._notes.by_key(kind, key).get(number, [])
 
     @cached_property
     def _notes(self) -> Notes:

@@ -3,6 +3,7 @@
 The names load on first use, so that the analyzer can import `recorder.tracefile` where there is no torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ __all__ = [
     "watch",
 ]
 
+_FIRST_FOLDER = os.stat(os.curdir)  # where the user's shell is, as nearly as can be known
 _HOMES = {
     "RecorderWarning": "tracefile.messages",
     "TraceError": "tracefile.errors",

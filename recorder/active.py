@@ -17,6 +17,7 @@ class _Recording(NamedTuple):
 
 
 _recording: _Recording | None = None
+judging: list[Session] = []  # of `debug_inf_nan`, which may run beside a recording
 
 
 def start(new_owner: object, path: Path, options: Options) -> Session:
@@ -33,7 +34,7 @@ def finish(ending: Session, error: BaseException | None) -> None:
     global _recording
     _recording = None
     try:
-        ending.close(None if isinstance(error, SystemExit) and not error.code else error)
+        ending.close(error)
     finally:
         ending.sink.close()
 
@@ -45,6 +46,11 @@ def _own() -> _Recording | None:
 
 def session() -> Session | None:
     return recording.session if (recording := _own()) else None
+
+
+def sessions() -> list[Session]:
+    """The recording's, and those that only judge."""
+    return [each for each in (session(), *judging) if each is not None]
 
 
 def owner() -> object:

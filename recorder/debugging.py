@@ -10,6 +10,7 @@ import torch
 from recorder.capture.dispatch import Mode
 from recorder.printing.inspector import Inspector
 from recorder.printing.reports import Reports
+from recorder.printing.verdict import Verdict
 
 
 def debug_inf_nan(
@@ -24,6 +25,7 @@ def debug_inf_nan(
 
     With `with_grad`, `func` returns the loss and its `backward()` is checked too. A backward op is shown with the
     forward stack. Masks and values that were broken before the call are mentioned, but do not count as the first.
+    The last line says whether any of it did harm, as `first-bad` would.
     """
     if not callable(func):
         raise TypeError(f"`func` must be a function that takes no arguments, not {type(func).__name__}")
@@ -31,16 +33,23 @@ def debug_inf_nan(
         raise TypeError(f"`file` must be an open text file, not {type(file).__name__}")
     reports = Reports(sys.stdout if file is None else file, only_first=stop_reporting_after_first_inf_nan)
     inspector = Inspector(reports, lists_ops=report_every_op_call)
-    with ExitStack() as exits:
-        if "torch._dynamo" in sys.modules:  # a compiled kernel shows no ops
-            exits.enter_context(torch.compiler.set_stance("force_eager"))
-        exits.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))  # nodes keep their stacks
-        exits.enter_context(reports.judging_nodes())
-        exits.enter_context(Mode(inspector.handle))
-        result = func()
-        if with_grad:
-            _as_loss(result).backward()
-    inspector.conclude(result)
+    verdict = Verdict()
+    try:
+        with ExitStack() as exits:
+            exits.enter_context(verdict.judging())
+            if "torch._dynamo" in sys.modules:  # a compiled kernel shows no ops
+                exits.enter_context(torch.compiler.set_stance("force_eager"))
+            exits.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))  # nodes keep their stacks
+            exits.enter_context(reports.judging_nodes())
+            exits.enter_context(Mode(inspector.handle))
+            result = func()
+            if with_grad:
+                _as_loss(result).backward()
+            verdict.add_result(result)
+        inspector.conclude(result)
+    finally:
+        if verdict.harm or reports.found:
+            reports.write(f"harm: {verdict.harm or 'none'}")
 
 
 def _as_loss(result: object) -> torch.Tensor:

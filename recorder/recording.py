@@ -38,8 +38,8 @@ class Recorder:
         session = active.start(self, self._given_path, self._options)
         try:
             self._session = session
-            self.path = session.sink.rank.path_of(self._given_path)
-            self._guard = session.listener = Guard(session, self._given_path, self.close)
+            self.path = session.sink.rank.path_of(session.sink.given_path)
+            self._guard = session.listener = Guard(session, self.close)
             self._breakpoint = Breakpoint(session)
             session.open()
             session.attach()
@@ -77,6 +77,7 @@ class Recorder:
         try:
             active.finish(session, error)
         finally:
+            self.path = session.sink.rank.path_of(session.sink.given_path)
             session.listener.leave()
 
     @contextmanager
@@ -172,15 +173,14 @@ def name(target: Nameable, name: str) -> Nameable:
 @contextmanager
 def expected() -> Iterator[None]:
     """An inf or nan born in the block is intended, like a mask. Does nothing when no recorder runs."""
-    session = None if torch.compiler.is_compiling() else active.session()
-    if session is None:
-        yield
-        return
-    session.expected_depth += 1
+    sessions = [] if torch.compiler.is_compiling() else active.sessions()
+    for session in sessions:
+        session.expected_depth += 1
     try:
         yield
     finally:
-        session.expected_depth -= 1
+        for session in sessions:
+            session.expected_depth -= 1
 
 
 def _current() -> Recorder | None:

@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 
 from recorder.capture.rows import Strings, to_json
 from recorder.options import Options
+from recorder.paths import for_the_shell, unused
 from recorder.ranks import new_run_id, this_rank
 from recorder.tracefile.errors import TraceError
 from recorder.tracefile.journal import JournalWriter
@@ -32,6 +33,15 @@ class _HeldStep:
     number: int
     writes: list[_Write] = field(default_factory=list)
     size: int = 0  # in the file; only worked out under `max_bytes`
+    births: frozenset[int] = frozenset()
+    is_wanted: bool = False
+
+
+class Needs(NamedTuple):
+    """Steps with births that a step refers to, and those whose infs and nans are still alive when it ends."""
+
+    births: frozenset[int] = frozenset()
+    alive: frozenset[int] = frozenset()
 
 
 class Sink:
@@ -43,38 +53,70 @@ class Sink:
         if options.on_bad == "pdb" and rank.world_size > 1:
             raise ValueError('`on_bad="pdb"` would leave the other ranks waiting; use "raise", then `break_at`')
         header = {"run_id": self.run_id, "rank": rank.number, "world_size": rank.world_size}
-        self._journal = JournalWriter(rank.path_of(Path(path)), header, overwrite=options.overwrite)
+        free = unused(Path(path), rank.path_of)
+        self._journal = JournalWriter(rank.path_of(free), header, overwrite=options.overwrite)
+        self._given_path, self._shell_path, self._first_path = free, for_the_shell(free), self._journal.path
+        if free != Path(path):
+            warn(f"another process is recording to {path}, so this one records to {free}")
         self._strings = strings
         self._process = os.getpid()
-        self.path = self._journal.path
         self._keep_last = options.keep_last
         self._limit = None if options.max_bytes is None else options.max_bytes - _RESERVED_BYTES
         self._queue: deque[_Write] = deque()
         self._attempt: tuple[_Write, int] | None = None  # the write under way, and the journal's size before it
         self._held: deque[_HeldStep] = deque()
+        self._older: list[_HeldStep] = []  # too old for `keep_last`, but with a birth that may yet do harm
+        self._saved_step: int | None = None  # of which a part is in the file, so that the rest must follow
         self._bad_steps = 0
         self._was_bad = False
         self._is_full = False
         self._said: set[str] = set()
 
+    @property
+    def path(self) -> Path:
+        return self._journal.path
+
+    @property
+    def given_path(self) -> Path:
+        """The path as it was given, with no rank in it; or the one that the file has got instead."""
+        return self._unless_moved(self._given_path)
+
+    @property
+    def shell_path(self) -> Path:
+        """What the user can pass to `nananalyze`."""
+        return self._unless_moved(self._shell_path)
+
+    def _unless_moved(self, path: Path) -> Path:
+        self._journal.follow_move()
+        is_moved = self.path != self._first_path and self.rank.world_size == 1
+        return path.with_name(self.path.name) if is_moved else path
+
     def write_rows(self, step: int, tables: Mapping[str, bytearray]) -> None:
         self._add_to_step(step, (self._journal.write_rows, (step, tables)), *tables.values())
 
-    def commit(self, step: int, flags: int, is_bad: bool) -> None:
+    def commit(self, step: int, flags: int, needs: Needs, *, is_bad: bool, is_wanted: bool) -> None:
+        """A bad step is written at once, with those before it. A wanted one is written when it grows too old."""
         self._add_to_step(step, (self._journal.commit, (step, flags)))
         is_new_trouble, self._was_bad = is_bad and not self._was_bad, is_bad
         self._bad_steps += is_new_trouble
         if self._keep_last is None:
             self._commit_until_half_full(is_bad)
             return
-        is_kept = is_new_trouble and self._bad_steps <= MAX_BAD_STEPS
+        is_kept = (is_new_trouble and self._bad_steps <= MAX_BAD_STEPS) or step == self._saved_step
         is_tail = self._keep_last > 0 and bool(flags & StepFlag.TAIL)  # leftover ops must not push out a real step
-        while len(self._held) > max(self._keep_last + is_tail, is_kept):
-            self._held.popleft()
+        self._held[-1].is_wanted = is_wanted
+        self._hold_only(max(self._keep_last + is_tail, is_kept), needs)
         if is_kept:
             self._release_held(is_bad=True)
         elif is_new_trouble:
-            self._say("remark", f"more than {MAX_BAD_STEPS} separate steps went bad, and the later ones are not kept")
+            self._say("remark", f"more than {MAX_BAD_STEPS} separate steps went bad, and not all later ones are kept")
+
+    def save_running(self, step: int, needs: Needs) -> None:
+        """Writes what there is of a bad step that has not ended."""
+        self._saved_step = step
+        if self._keep_last is not None and self._held:
+            self._hold_only(max(self._keep_last, 1), needs)
+        self._release_held(is_bad=True)
 
     def write_note(self, kind: str, facts: dict[str, Any], data: bytes = b"") -> None:
         kind_id, text = self._strings.id_of(kind), to_json(facts).encode()
@@ -112,6 +154,21 @@ class Sink:
         self._held[-1].size += self._size_of(*contents)
         self._held[-1].writes.append(write)
 
+    def _hold_only(self, count: int, needs: Needs) -> None:
+        self._held[-1].births = needs.births
+        while len(self._held) > count:
+            step = self._held.popleft()
+            self._older.append(step)
+            if step.is_wanted:
+                self._drop_older(needs.alive | {step.number})
+                self._release(self._older[:-1], [step], is_bad=False)
+        self._drop_older(needs.alive)
+
+    def _drop_older(self, alive: frozenset[int]) -> None:
+        referring = (*self._held, *(step for step in self._older if step.number in alive))
+        needed = alive.union(*(step.births for step in referring))
+        self._older = [step for step in self._older if step.number in needed]
+
     def _commit_until_half_full(self, is_bad: bool) -> None:
         self._release_held(is_bad=is_bad)
         if self._limit is not None and self._journal.size > self._limit // 2:
@@ -119,16 +176,23 @@ class Sink:
             self._say("remark", "once half of `max_bytes` was used, only bad steps and the last steps were kept")
 
     def _release_held(self, *, is_bad: bool) -> None:
-        """Writes the held steps, or the latest of them that fit."""
-        steps = list(self._held)
-        while steps and not self._fits(sum(step.size for step in steps)):
-            del steps[0]
-        lost = self._held[-1].number if self._held and not steps else None
-        self._queue, self._held = deque([*self._queue, *(write for step in steps for write in step.writes)]), deque()
+        self._release(self._older, list(self._held), is_bad=is_bad)
+
+    def _release(self, older: list[_HeldStep], latest: list[_HeldStep], *, is_bad: bool) -> None:
+        """Writes the steps. If not all fit, the last comes first, then its births, then the others from the latest."""
+        steps, births = [*older, *latest], latest[-1].births if latest else frozenset()
+        chosen = sorted(
+            steps, key=lambda step: (step is steps[-1], step.number in births or step.is_wanted, step.number)
+        )
+        while chosen and not self._fits(sum(step.size for step in chosen)):
+            del chosen[0]
+        writes = [write for step in sorted(chosen, key=lambda step: step.number) for write in step.writes]
+        kept = deque(step for step in self._held if not steps or step.number > steps[-1].number)
+        self._queue, self._held, self._older = deque([*self._queue, *writes]), kept, []
         self._drain()
-        if lost is not None:
+        if latest and not chosen:
             which = "a step that went bad" if is_bad else "a step"
-            self._say("gap", f"`max_bytes` left no room for {which}", f" (step {lost})")
+            self._say("gap", f"`max_bytes` left no room for {which}", f" (step {latest[-1].number})")
 
     def _write_strings(self) -> None:
         if not (new := self._strings.take_new()):

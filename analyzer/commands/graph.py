@@ -62,7 +62,7 @@ def command(
 
             with open_run([against]) as other:
                 difference = diff(run, other)
-        view = View(step, backward, above, module, around, depth, full)
+        view = View(step, backward, found.above, module, around, depth, full)
         finding = graph(trace_to_draw(run, found, difference, rank), found, view, difference, most_boxes)
 
     if output and suffix:

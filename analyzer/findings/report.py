@@ -43,6 +43,7 @@ class Report:
 
 def report(run: Run, against: Run | None = None, *, above: float | None = None, rank: int | None = None) -> Report:
     found = first_bad(run, above=above)
+    above = found.above
     difference = diff(run, against) if against else None
     trace = trace_to_draw(run, found, None, rank)
     graphs = _graphs(trace, found, difference, above)
@@ -52,7 +53,7 @@ def report(run: Run, against: Run | None = None, *, above: float | None = None, 
         *subjects,
         *(box.op for drawn in graphs.values() for box in drawn.boxes if box.op),
         *found.path[:_MOST_CITED],
-        *(source.op for sources in (found.others, found.harmless) for source in sources[:_MOST_CITED]),
+        *(source.op for sources in (found.others, found.noticed, found.harmless) for source in sources[:_MOST_CITED]),
     ]
     ops = {op.id: op for op in cited if op.rank == trace.rank}
     for op in islice(_nearest_first(trace, next(iter(ops.values()), None)), MOST_OPS):

@@ -5,8 +5,8 @@ from typing import Any
 
 from rich.text import Text
 
-from analyzer.findings.first_bad.answer import FirstBad, Source
-from analyzer.render.json_output import dumps, op_json
+from analyzer.findings.first_bad.answer import FirstBad, Meeting, Source
+from analyzer.render.json_output import dumps, frame_json, op_json
 from analyzer.render.terminal import fact, gap_lines, labelled, op_source_lines, stack_lines, text
 from analyzer.words import counted, op_at
 
@@ -25,14 +25,30 @@ def _source_json(source: Source) -> dict[str, Any]:
     }
 
 
+def _meeting_json(met: Meeting | None) -> dict[str, Any] | None:
+    if met is None:
+        return None
+    return {"how": met.how, "text": met.text, "step": met.step, "location": frame_json(met.location)}
+
+
 def to_json(finding: FirstBad) -> str:
     harm = finding.harm
     answer = {
         "verdict": finding.verdict,
         "culprit": finding.culprit and _source_json(finding.culprit),
-        "harm": harm and {"role": harm.role, "name": harm.name, "step": harm.step, "rank": harm.rank},
+        "harm": harm
+        and {
+            "role": harm.role,
+            "name": harm.name,
+            "step": harm.step,
+            "rank": harm.rank,
+            "met": _meeting_json(harm.met),
+        },
         "path": [op_json(op) for op in finding.path],
         "others": [_source_json(source) for source in finding.others],
+        "noticed": [
+            {**_source_json(each), "met": _meeting_json(each.met), "repeats": each.repeats} for each in finding.noticed
+        ],
         "harmless": [
             {
                 **_source_json(each),
@@ -41,6 +57,7 @@ def to_json(finding: FirstBad) -> str:
             }
             for each in finding.harmless
         ],
+        "unseen": finding.unseen,
         "remarks": finding.remarks,
     }
     return dumps(answer, ops=finding.ops, gaps=finding.gaps)
@@ -49,10 +66,12 @@ def to_json(finding: FirstBad) -> str:
 def headline(finding: FirstBad) -> str:
     source, harm = finding.culprit, finding.harm
     scope = f"{counted(finding.ops, 'op')} in {counted(finding.steps, 'step')}"
+    if source is None and harm and harm.met:
+        return f"an inf or nan did harm in step {harm.step} ({harm.met.text}), but the trace holds no op that made it"
     if source is None and harm:
         return f"the {harm.role} `{harm.name}` went bad in step {harm.step}, but the trace holds no op that did it"
     if source is None:
-        looked_for = "no harm to a loss, gradient, parameter, optimizer state or buffer"
+        looked_for = "no harm to a loss, gradient, parameter, optimizer state, buffer or output"
         return f"{finding.verdict}: {looked_for} in {scope}" + (", but the trace has gaps" if finding.gaps else "")
     op = source.op
     kind = "large value" if source.kind == "large" else source.kind
@@ -73,6 +92,8 @@ def to_lines(finding: FirstBad, trace: str, *, show_stack: bool = False, show_al
         yield from map(fact, source.evidence)
         if len(finding.path) > 1:
             yield fact(f"path: {_path(finding, show_all)}")
+    if show_all or finding.verdict != "bad":
+        yield from _noticed_lines(finding.noticed, show_stack)
     if not show_all:
         yield from _counts(finding)
     yield from (labelled("note", remark) for remark in finding.remarks)
@@ -104,10 +125,25 @@ def _path(finding: FirstBad, whole: bool) -> str:
     return " -> ".join(names)
 
 
+def _noticed_lines(sources: tuple[Source, ...], show_stack: bool) -> Iterator[Text]:
+    for source in sources:
+        times = f" ({source.repeats:,} times)" if source.repeats > 1 else ""
+        born = f"{source.kind} from {op_at(source.op)} in step {source.op.step}{times}: {source.explanation}"
+        yield labelled("noticed", born, "bold yellow")
+        if (line := source.op.location) and line.code:
+            yield text(f"     {line.code}")
+        if source.met:
+            yield fact(source.met.text)
+        if show_stack:
+            yield from stack_lines(source.op.stack)
+
+
 def _counts(finding: FirstBad) -> Iterator[Text]:
-    other = "other " * bool(finding.culprit)
+    other = "other " * bool(finding.culprit or finding.noticed)
     if finding.others:
         yield fact(f"{counted(len(finding.others), 'later source')} did harm too (--all lists them)")
+    if finding.noticed and finding.verdict == "bad":
+        yield fact(f"the program also read {counted(len(finding.noticed), 'value')} of inf or nan (--all lists them)")
     if finding.harmless:
         kinds = " or ".join(dict.fromkeys(source.kind.lstrip("-") for source in finding.harmless))
         kinds = kinds.replace("large", "large values")

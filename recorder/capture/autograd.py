@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -45,6 +46,7 @@ class Autograd:
         self.depth = 0  # of nested backward passes
         self.nodes: dict[Any, NodeState] = {}  # of the running pass
         self.forward_ops: dict[int, ForwardOps] = {}  # by thread
+        self._first_sequence = math.inf  # of the oldest node in the running pass
         self._handles: list[Any] = []
         self._leaves: list[torch.Tensor] = []
         self._gathered_names: set[int] = set()
@@ -77,11 +79,16 @@ class Autograd:
             result = self._run_engine(t_outputs, *args, **kwargs)
             if len(self.forward_ops) > 1:
                 session.safely(self._tag_new_nodes, result, counters)
+        except Exception as error:
+            session.safely(session.note_error, error)  # anomaly mode's, which the program may catch
+            raise
         finally:
             self.depth -= 1
             leaves = [] if self.depth else self._release_graph()
         if kwargs.get("accumulate_grad"):
             session.safely(self._mark_gradients, leaves)
+        if leaves and session.steps.counts_module_calls and not kwargs.get("create_graph", args[2:3] == (True,)):
+            session.safely(session.steps.after_backward, leaves)
         return result
 
     def _enter(self, outputs: Sequence[Any]) -> None:
@@ -89,12 +96,22 @@ class Autograd:
         if not self.depth:
             deep_graphs.release_unused()
             session.steps.before_work()
+            self._first_sequence = math.inf
         loss = session.strings.id_of("loss")
         for output in outputs:
             if isinstance(output, torch.Tensor):
                 session.marks.add(Role.ROOT, loss, output, MarkFlag.NESTED if self.depth else 0)
         roots = [output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs]
         self._add_graph([root for root in roots if root is not None])
+        if not self.depth:
+            stacks = {state.maker.stack_id for state in self.nodes.values()}
+            session.values.when_measured(partial(self._note_pass, stacks, self._first_sequence))
+            session.trained.number += 1
+            session.meetings.after_op()
+
+    def _note_pass(self, stacks: set[int], first_sequence: float) -> None:
+        self._session.trained.add_lines(stacks)
+        self._session.meetings.backward_begins(first_sequence)
 
     def _add_graph(self, roots: list[Any]) -> None:
         rows, nodes = self._session.rows, self.nodes
@@ -124,6 +141,8 @@ class Autograd:
             leaf = session.values.read(node.variable, False).index
         else:
             sequence, leaf = node._sequence_nr(), NO_ROW
+            if sequence < self._first_sequence:
+                self._first_sequence = sequence
             name, maker = name.removeprefix("torch::autograd::"), self._maker_of(node, sequence, name)
         steps_back = 0 if maker is _UNKNOWN_MAKER else rows.step - maker.step
         state = NodeState(rows.node_count, maker)

@@ -73,6 +73,12 @@ class BatchedValues(Values):
     def after_settling(self, action: Callable[[], None]) -> None:
         self._followups.append(action)
 
+    def when_measured(self, action: Callable[[], None]) -> None:
+        if self._waiting or self._followups:
+            self._followups.append(action)
+        else:
+            action()
+
     def settle(self) -> None:
         """The only place where the recorder waits for a device."""
         followups, self._followups, self._waiting = self._followups, [], {}

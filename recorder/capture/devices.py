@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import torch
 from recorder.capture.batched_evidence import BatchedEvidence
 from recorder.capture.batches import BatchedValues
 from recorder.capture.calls import Call
-from recorder.capture.marks import Marks, Suspect
+from recorder.capture.marks import Marks
 from recorder.capture.observer import Observer
 from recorder.capture.values import Value
 from recorder.capture.whole_ops import write_op
@@ -41,15 +42,6 @@ class BatchedMarks(Marks):
             self._values.settle()
         super().add_unscaled_loss(loss)
 
-    @property
-    def suspects(self) -> list[Suspect]:
-        self._values.settle()
-        return self._suspects
-
-    @suspects.setter
-    def suspects(self, suspects: list[Suspect]) -> None:
-        self._suspects = suspects
-
 
 class BatchedObserver(Observer):
     def __init__(self, session: Session, values: BatchedValues, evidence: BatchedEvidence) -> None:
@@ -62,7 +54,15 @@ class BatchedObserver(Observer):
             write_op(self._session, call, [(self._batched_values.unmeasured(result), True)])
         else:
             super()._after(call, result)
+        if call.operator.hands_over and self._may_have_met(call, result):
+            self._batched_values.settle()  # the program has just waited too, and its frames will not
+            self._session.meetings.after_op()
         self._batched_evidence.make_room()
+
+    def _may_have_met(self, call: Call, answer: object) -> bool:
+        if isinstance(answer, float):
+            return not math.isfinite(answer)
+        return any(map(self._batched_values.is_waiting, call.inputs))
 
 
 def _arrives_later(call: Call, result: Any) -> bool:

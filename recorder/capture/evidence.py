@@ -45,9 +45,10 @@ class Evidence:
         self._requested_bytes = self._budget
         self._born_at: set[tuple[int, int]] = set()
         self._bad_steps_saved: Counter[tuple[int, int]] = Counter()
-        self._begin_step()
+        self.begin_step()
 
-    def _begin_step(self) -> None:
+    def begin_step(self) -> None:
+        """Drops what is held."""
         self._held: list[_Note] = []
         self._held_sites: set[tuple[int, int]] = set()
         self._held_values: set[int] = set()
@@ -56,14 +57,17 @@ class Evidence:
         self._saved: set[int] = set()
         self._mapped: set[int] = set()
 
-    def end_step(self, looks_bad: bool) -> None:
-        if looks_bad:
-            for note in self._held:
-                if note.kind != "tensor" or note.facts["value"] not in self._saved:
-                    self._rows.add_note(*note)
+    def release(self, *, inputs: bool) -> None:
+        """Adds the positions that are held to the step's rows, and with `inputs` the saved inputs too."""
+        held, self._held = self._held, []
+        for note in held:
+            is_saved_already = note.kind == "tensor" and note.facts["value"] in self._saved
+            if (inputs or note.kind in ("map", "route")) and not is_saved_already:
+                self._rows.add_note(*note)
+        if inputs:
             self._bad_step_bytes -= self._held_bytes
             self._bad_steps_saved.update(self._held_sites)
-        self._begin_step()
+        self._held_bytes, self._held_sites = 0, set()
 
     def copy_originals(self, call: Call) -> dict[int, torch.Tensor] | None:
         """Copies what an in-place op is about to destroy, unless the operands show that it can make nothing bad."""

@@ -13,7 +13,19 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Layout:
-    __slots__ = ("dtype", "is_dense", "is_plain", "itemsize", "numel", "plan", "safe_peak", "span", "string_id")
+    __slots__ = (
+        "dtype",
+        "is_dense",
+        "is_inexact",
+        "is_plain",
+        "itemsize",
+        "long_dims",
+        "numel",
+        "plan",
+        "safe_peak",
+        "span",
+        "string_id",
+    )
 
     def __init__(self, tensor: torch.Tensor, kind: str, strings: Strings) -> None:
         self.is_dense = kind == "dense"
@@ -22,6 +34,8 @@ class Layout:
         shape = shape_of(tensor)
         strides = tensor.stride() if self.is_dense else None
         self.numel = math.prod(shape)
+        self.long_dims = sum(size > 1 for size in shape)
+        self.is_inexact = dtype.is_floating_point or dtype.is_complex
         # How many elements of storage lie between its first and its last.
         reach = sum((size - 1) * stride for size, stride in zip(shape, strides or (), strict=False))
         self.span = reach + 1 if self.numel else 0

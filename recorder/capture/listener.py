@@ -4,9 +4,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from recorder.capture.meetings import Met
+
 
 class Listener:
-    """Only the first two run inside `Session.safely`. What the others raise reaches the program."""
+    """Only the first three run inside `Session.safely`. What the others raise reaches the program."""
 
     def begin_step(self) -> None:
         pass
@@ -14,6 +16,9 @@ class Listener:
     def end_step(self) -> bool:
         """Whether the step went bad, and so must be kept."""
         return False
+
+    def met(self, met: Met) -> None:
+        """The program has met an inf or a nan in a way that is harm, though not to training."""
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         pass

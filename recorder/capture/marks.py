@@ -3,13 +3,17 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from recorder.capture.births import Strand
 from recorder.capture.modules import Modules
 from recorder.capture.rows import Rows, json_number, packer
-from recorder.capture.values import Value, Values
+from recorder.capture.trails import Trails
+from recorder.capture.values import Storage, Value, Values
+from recorder.rules.harm import LOSS, How, may_hold, must_be_finite
 from recorder.tracefile.schema import NO_ROW, NO_TEXT, MarkFlag, Role, ValueFlag
 
 _pack_mark = packer("marks")
@@ -30,25 +34,39 @@ class Suspect(NamedTuple):
     numel: int
     nan: int
     inf: int
-    neg_inf: int  # also counted in `inf`
     peak: float
     is_outside: bool
+    strands: tuple[Strand, ...] = ()
+
+    @property
+    def unwanted(self) -> list[Strand]:
+        """Those of its strands that a tensor in its role does not hold on purpose."""
+        if must_be_finite(self.role, self.numel):
+            return list(self.strands)
+        is_trained = bool(self.flags & _REQUIRES_GRAD)
+        return [each for each in self.strands if not may_hold(self.role, each.standing, is_trained=is_trained)]
 
 
 class Marks:
     """Call inside `Unobserved`."""
 
-    def __init__(self, rows: Rows, values: Values, modules: Modules, above: float | None = None) -> None:
+    def __init__(self, rows: Rows, values: Values, modules: Modules, trails: Trails, above: float | None) -> None:
         self._rows = rows
         self._values = values
         self._modules = modules
+        self._trails = trails
         self._above = above or math.inf
         self.begin_step()
 
     def begin_step(self) -> None:
-        self.suspects: list[Suspect] = []
+        self._suspects: list[Suspect] = []
         self.has_root = False
         self._has_model_tensors = False
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        self._values.settle()
+        return self._suspects
 
     def add(
         self, role: Role, name: int, tensor: torch.Tensor | None, flags: int = 0, optimizer: int = NO_TEXT
@@ -70,8 +88,12 @@ class Marks:
     def _add_suspect(self, role: Role, name: int, flags: int, value: Value) -> None:
         if value.measurement and (value.kinds or role in _LOSSES or role is Role.GRADIENT):
             nan, pos_inf, neg_inf = _unpack_counts(value.measurement[0])
-            numbers = value.layout.numel, nan, pos_inf + neg_inf, neg_inf, value.measurement[2]
-            self.suspects.append(Suspect(role, name, flags, *numbers, bool(value.flags & ValueFlag.OUTSIDE)))
+            numbers = value.layout.numel, nan, pos_inf + neg_inf, value.measurement[2]
+            suspect = Suspect(role, name, flags, *numbers, bool(value.flags & ValueFlag.OUTSIDE))
+            self._values.when_measured(partial(self._add_with_past, suspect, value, value.storage()))
+
+    def _add_with_past(self, suspect: Suspect, value: Value, storage: Storage | None) -> None:
+        self._suspects.append(suspect._replace(strands=self._trails.subject(value, storage).strands))
 
     def add_unscaled_loss(self, loss: Any) -> None:
         """A scaler may excuse a scaled root, but not a loss that was bad before it was scaled."""
@@ -85,16 +107,18 @@ class Marks:
         self.add(Role.GRADIENT, name, leaf.grad if has_gradient else None, flags, optimizer)
 
     def add_result(self, result: Any) -> None:
-        for count, (name, part) in enumerate(result_parts("loss", result)):
+        for count, (name, part) in enumerate(result_parts(LOSS, result)):
             if count == _MAX_RESULT_PARTS:
                 break
             if isinstance(part, torch.Tensor):
                 self.add(Role.RESULT, self._rows.strings.id_of(name), part)
+                if name != LOSS:
+                    self._trails.read_out(How.RETURNED, part, name)
             else:
                 self._rows.add_note("result", self._rows.op_count, {"name": name, "number": json_number(part)})
                 if not math.isfinite(part) or abs(part) > self._above:
-                    numbers = 1, math.isnan(part), math.isinf(part), part == -math.inf, abs(part)
-                    self.suspects.append(Suspect(Role.RESULT, self._rows.strings.id_of(name), 0, *numbers, False))
+                    numbers = 1, math.isnan(part), math.isinf(part), abs(part)
+                    self._suspects.append(Suspect(Role.RESULT, self._rows.strings.id_of(name), 0, *numbers, False))
 
     def add_model_tensors(self) -> None:
         """Once a step."""
@@ -108,11 +132,8 @@ class Marks:
 
     @property
     def step_looks_bad(self) -> bool:
-        """Whether to keep the evidence. A -inf in a model's tensors is most often a mask."""
-        return any(
-            each.role in _LOSSES or each.role is Role.GRADIENT or each.nan or each.inf > each.neg_inf
-            for each in self.suspects
-        )
+        """Whether to keep the evidence, which the analyzer may need even where a scaler excuses the step."""
+        return any(must_be_finite(each.role, each.numel) or each.unwanted for each in self.suspects)
 
 
 def result_parts(name: str, result: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor | float]]:
@@ -120,7 +141,7 @@ def result_parts(name: str, result: Any, depth: int = 0) -> Iterator[tuple[str, 
     if isinstance(result, torch.Tensor | float):
         yield name, result
     elif isinstance(result, Mapping) and depth < 3:
-        for key in ["loss"] if result.get("loss") is not None else list(result):
+        for key in [LOSS] if result.get(LOSS) is not None else list(result):
             yield from result_parts(str(key), result[key], depth + 1)
     elif isinstance(result, list | tuple) and depth < 3:
         for index, part in enumerate(result):

@@ -22,7 +22,7 @@ from recorder.capture.marks import Marks
 from recorder.capture.observer import Observer
 from recorder.capture.operators import Growth
 from recorder.capture.sites import Sites
-from recorder.capture.values import Storage, Value, Values
+from recorder.capture.values import WEIGHT, Storage, Value, Values
 from recorder.capture.variables import frames_from
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def _objects_for_c() -> dict[str, object]:
         "frames_from": frames_from,
         "run_with_keys": run_with_keys,
         "ops_per_flush": observer._OPS_PER_FLUSH,
+        "weight": WEIGHT,
         "split": arguments.split,
         "own_keys": dict.fromkeys(arguments._OWN_KEYS),
         "tensor_key": arguments._TENSOR,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from recorder.capture.session import Session
 
 _OPS_PER_FLUSH = 4096  # what a kill can cost of a long step
+_LONGEST_LITERAL = 4096
 _CALLER_DEPTH = 3  # _before, handle, __torch_dispatch__, and then the frame that called the op
 _READ, _WRITTEN, _REQUIRES_GRAD = int(OperandFlag.READ), int(OperandFlag.WRITTEN), int(OperandFlag.REQUIRES_GRAD)
 _EXPECTED, _RAISED, _ACCUMULATES = int(OpFlag.EXPECTED), int(OpFlag.RAISED), int(OpFlag.ACCUMULATES)
@@ -133,6 +134,10 @@ class Observer:
         for tensor in results:
             if id(tensor) in written:
                 value, is_made = values.written(tensor), True
+            elif operator.adopts_storage:
+                value, is_made = values.adopted(tensor), False
+            elif operator.lifts and _may_be_literal(tensor):
+                value, is_made = values.read(tensor), False
             else:
                 value, is_made = values.returned(tensor, operator, call.tensors, call.inputs)
             outputs.append(value)
@@ -144,14 +149,17 @@ class Observer:
         if non_finite or session.evidence.has_requests:
             session.safely(session.evidence.examine, call)
         self._write_row(call, rows, 0)
+        if session.trails.concerns(call) or non_finite:
+            session.trails.follow(call)
         if operator.updates_scale:
             session.optimizers.note_scaler_update(call.inputs[0], call.inputs[2])
         if call.index % _OPS_PER_FLUSH == _OPS_PER_FLUSH - 1:
             session.flush()
 
     def _after_error(self, call: Call) -> None:
-        call.outputs, call.index = [], self._session.rows.op_count
+        call.outputs, call.results, call.lanes, call.index = [], [], [], self._session.rows.op_count
         self._write_row(call, b"", _RAISED)
+        self._session.trails.follow_refusal(call)
 
     def _write_row(self, call: Call, output_rows: bytes, flags: int) -> None:
         session, site, operator = self._session, call.site, call.operator
@@ -191,6 +199,11 @@ class Observer:
         if call.generator_state is not None:
             digest = int.from_bytes(blake2b(call.generator_state, digest_size=8).digest(), "little")
             rows.generators += _pack_generator(call.index, digest)
+
+
+def _may_be_literal(lifted: torch.Tensor) -> bool:
+    """A few Python numbers, unlike a NumPy array, whose memory may be mapped from a file or filled later."""
+    return lifted.is_floating_point() and lifted.numel() <= _LONGEST_LITERAL and lifted.untyped_storage().resizable()
 
 
 def _generator_state(call: Call) -> bytes | None:

@@ -8,6 +8,7 @@ import torch
 
 from recorder.capture.methods import method_of
 from recorder.capture.rows import Strings, to_json
+from recorder.rules import ops
 from recorder.tracefile.schema import OperandFlag
 
 
@@ -102,8 +103,12 @@ class Operator:
         self.only_reads_out = family in ("local_scalar_dense", "detach")
         self.updates_scale = family == "amp_update_scale"
         self.is_clone = family == "clone"
+        self.hands_over = namespace == "aten" and family in ops.ITEMS | ops.TRUTHS
+        self.lifts = family == "lift_fresh"
+        self.adopts_storage = self.name.startswith("aten.set_.source_Storage")
         # The C twin of `Observer.handle` leaves every other to the Python code.
         is_special = self.is_ignored or self.is_diverted or self.is_random or self.updates_scale
+        is_special = is_special or self.lifts or self.adopts_storage
         self.is_ordinary = namespace == "aten" and not is_special
 
         # The handler runs with the higher dispatch keys off. That matters only to kernels that call other ops.

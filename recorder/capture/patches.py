@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_INHERITED = object()
+
 
 class Patches:
     """Each is noted before it is made and forgotten after it is undone, so an interrupted call can be made again."""
@@ -13,12 +15,12 @@ class Patches:
         return bool(self._made)
 
     def apply(self, owner: Any, name: str, replacement: Any) -> None:
-        self._made.append((owner, name, vars(owner)[name], replacement))
+        self._made.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
         setattr(owner, name, replacement)
 
     def undo(self) -> None:
         while self._made:
             owner, name, original, replacement = self._made[-1]
             if vars(owner).get(name) is replacement:  # unless another patch has wrapped this one
-                setattr(owner, name, original)
+                delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
             self._made.pop()

@@ -42,6 +42,10 @@ class Unobserved(io.IOBase):
         return self
 
 
+def is_unobserved() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
 def never_compiled(function: Function) -> Function:
     """Keeps Dynamo away from a function and all that it calls, at no cost per call and without importing Dynamo."""
     skip = _frames._FrameAction.SKIP

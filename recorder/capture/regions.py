@@ -127,6 +127,7 @@ class Region:
         self._is_backward = is_backward
         self._read = call.inputs[: len(call.inputs) - len(mutated)]
         self._received: list[Value] = []
+        self._storages = [value.storage() for value in call.inputs]  # for their trails; these hold no memory
         # The graph frees each input as soon as it can, so none is held here.
         self._stand_in = torch.empty(0, device="meta")
         tracked = torch.empty(0, device="meta", requires_grad=True)

@@ -3,9 +3,11 @@
 import os
 import traceback
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import RLock, get_ident
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,19 +16,25 @@ from recorder import stats
 from recorder.capture.autograd import Autograd
 from recorder.capture.batched_evidence import BatchedEvidence
 from recorder.capture.batches import BatchedValues, batches_are_needed
+from recorder.capture.births import Pins
+from recorder.capture.calls import Call
 from recorder.capture.collectives import Collectives
 from recorder.capture.cuda_graphs import CudaGraphs
 from recorder.capture.devices import BatchedMarks, BatchedObserver
 from recorder.capture.dispatch import Mode
 from recorder.capture.eagerness import Eagerness
 from recorder.capture.evidence import Evidence
+from recorder.capture.keeper import Keeper
 from recorder.capture.listener import Listener
 from recorder.capture.marks import Marks
+from recorder.capture.meetings import Meetings
 from recorder.capture.modules import Modules
 from recorder.capture.native import use_twins
 from recorder.capture.observer import Observer
 from recorder.capture.optimizers import Optimizers
-from recorder.capture.private import Unobserved, never_compiled
+from recorder.capture.passages import Setting
+from recorder.capture.private import Unobserved, is_unobserved, never_compiled
+from recorder.capture.readouts import Readouts
 from recorder.capture.regions import Regions
 from recorder.capture.rows import Rows, Strings
 from recorder.capture.scalers import Scalers
@@ -34,12 +42,15 @@ from recorder.capture.setup import describe_setup
 from recorder.capture.sites import Sites
 from recorder.capture.sources import Sources
 from recorder.capture.steps import Steps
+from recorder.capture.trails import Trails
+from recorder.capture.trained import Trained
 from recorder.capture.values import Values
 from recorder.capture.variables import variable_name
 from recorder.options import Options
+from recorder.rules.harm import How
 from recorder.sink import Sink
 from recorder.tracefile.messages import warn
-from recorder.tracefile.schema import StepFlag, ValueFlag
+from recorder.tracefile.schema import OpFlag, Phase, StepFlag, ValueFlag
 
 _MAX_MESSAGES = 20
 # Not a `WeakSet`, whose callback is Python code and swallows a Ctrl-C that lands in it.
@@ -61,7 +72,14 @@ class Session:
         self.sources = Sources(strings, sink.write_note, options.keep_source)
         self._eagerness = Eagerness(options.eager)
         self.sites = Sites(self.sources, self.modules, self._eagerness.warn_if_compiled)
+        self.values.report_failure = self._report_unmeasured
+        self.trained = Trained(self.sources.line_of)
+        self.meetings = Meetings(self.rows, self.sources, self.trained, lambda: self.keeps_step, self._deliver_safely)
+        self._pins = Pins(options.first_step)
+        self.trails = Trails(self.rows, self.values, self._pins, self.trained, self.meetings, self._setting_of)
         self.marks, self.evidence, self.observer = self._parts_that_read_summaries()
+        self.keeper = Keeper(sink, self.rows, self.values, self.evidence, self.trails, self._pins)
+        self._readouts = Readouts(self._note_readout)
         self.autograd = Autograd(self)
         self.optimizers = Optimizers(self)
         self.scalers = Scalers(self)
@@ -76,10 +94,10 @@ class Session:
         use_twins(self)
         self.mode = Mode(self.observer.handle)
         self._is_flushing = False
-        self._has_flushed = False  # whether a part of this step has left `rows`
+        self._last_step = options.first_step - 1
         self._thread = get_ident()
-        self._messages: set[str] = set()
-        self._has_warned = False
+        self._messages: defaultdict[str, set[str]] = defaultdict(set)
+        self._has_warned = self._has_passed_limit = False
         self._noted_error: int | None = None  # its id, since its traceback holds the step's tensors
         _sessions.add(weakref.ref(self, _sessions.discard))
         stats.announce_backend()
@@ -89,11 +107,12 @@ class Session:
         rows, values, options = self.rows, self.values, self.options
         if not isinstance(values, BatchedValues):
             evidence = Evidence(rows, values, options, self.report_remark)
-            return Marks(rows, values, self.modules, options.above), evidence, Observer(self)
+            return Marks(rows, values, self.modules, self.trails, options.above), evidence, Observer(self)
         values.report_fault = self.report_fault
+        self.meetings.see_every_op()
         evidence = BatchedEvidence(rows, values, options, self.report_remark)
         return (
-            BatchedMarks(rows, values, self.modules, options.above),
+            BatchedMarks(rows, values, self.modules, self.trails, options.above),
             evidence,
             BatchedObserver(self, values, evidence),
         )
@@ -117,6 +136,7 @@ class Session:
         self.autograd.install()
         self.regions.install()
         self.cuda_graphs.install()
+        self._readouts.install()
         self._eagerness.install()
         self.mode.enter()
         self.is_recording = True
@@ -127,6 +147,7 @@ class Session:
         self.collectives.remove()
         self.cuda_graphs.remove()
         self.autograd.remove()
+        self._readouts.remove()
         if torch._C._current_graph_task_id() == -1:  # the engine would put the mode back
             self.mode.leave()
         self._eagerness.remove()
@@ -189,22 +210,36 @@ class Session:
             return
         if os.environ.get("NANANALYZE_TRACEBACK"):
             traceback.print_exception(error)
-        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        reason = _reason(error)
         self.report_gap(f"the recorder failed in step {self.rows.step} ({reason})", once_for=reason)
         if not self._has_warned:
             self._has_warned = True
             warn(f"the recorder failed ({reason}); training goes on, and the trace will have a gap")
 
+    def _report_unmeasured(self, error: Exception) -> None:
+        reason = _reason(error)
+        self.report_gap(f"a tensor could not be measured in step {self.rows.step} ({reason})", once_for=reason)
+
     def report_gap(self, message: str, once_for: str | None = None) -> None:
         """Notes something that the trace lacks and that could change an answer."""
         self._report("gap", message, once_for or message)
 
+    def note_limit_passed(self) -> None:
+        """So that `first-bad` applies `above` without being told."""
+        if not self._has_passed_limit:
+            self._has_passed_limit = True
+            self.sink.write_note("limit", {"above": self.options.above})
+
     def report_remark(self, message: str) -> None:
         self._report("remark", message, message)
 
+    def report_unseen(self, message: str) -> None:
+        """A remark that `first-bad` repeats, since it narrows what a clean answer means."""
+        self._report("unseen", message, message)
+
     def _report(self, kind: str, message: str, key: str) -> None:
-        if key not in self._messages and len(self._messages) < _MAX_MESSAGES:
-            self._messages.add(key)
+        if key not in (said := self._messages[kind]) and len(said) < _MAX_MESSAGES:
+            said.add(key)
             self.sink.write_note(kind, {"message": message})
 
     def give_name(self, target: torch.Tensor | torch.nn.Module, name: str) -> None:
@@ -225,14 +260,61 @@ class Session:
         }
         self.rows.add_note("name", self.rows.op_count, facts)
 
-    def flush(self) -> None:
+    def _note_readout(self, how: How, tensor: torch.Tensor, name: str, result: object, caller: FrameType) -> None:
+        if caller.f_globals.get("__name__") != "copy":  # which takes a tensor apart as pickle does
+            self.read_out(how, tensor, name)
+
+    @never_compiled
+    def read_out(self, how: How, tensor: torch.Tensor, name: str) -> None:
+        """The program takes the tensor's elements out of torch, in a way that runs no op."""
+        if self.is_recording and self.mode.is_active() and not is_unobserved():
+            self.safely(self.trails.read_out, how, tensor, name)
+            self.safely(self.meetings.after_op)
+
+    def _setting_of(self, call: Call) -> Setting:
+        in_backward = self.autograd.depth > 0
+        is_scaling = call.site.flags & OpFlag.SCALES_LOSS != 0
+        on_gradients = self.scalers.update_will_follow and (in_backward or call.site.phase == Phase.OPTIMIZER)
+        return Setting(self.expected_depth > 0, in_backward, is_scaling or on_gradients)
+
+    def _deliver_safely(self) -> None:
+        self.safely(self._deliver)
+
+    def _deliver(self) -> None:
+        new, self.meetings.new = self.meetings.new, []
+        for met in new:
+            if met.role is None:
+                self.keeper.want(is_harm=False)
+            else:
+                self.listener.met(met)
+
+    def save_step(self, number: int) -> None:
+        """Call before the user is told that a step went bad. One that has ended is on disk already."""
+        if number == self.rows.step and self.keeps_step and not self._is_flushing:
+            self._is_flushing = True
+            self.keeper.save_now()
+            self._is_flushing = False
+
+    def begin_batch(self) -> None:
+        """An evaluation batch, which stays in the step only if the program meets an inf or nan in it or keeps one."""
+        self.end_batch()
+        self.keeper.begin_batch(self.keeps_step, self.marks.step_looks_bad)
+
+    def end_batch(self) -> None:
+        if self.keeper.in_batch:
+            self._conclude_meetings()
+            self.keeper.end_batch(self.keeps_step)
+
+    def _conclude_meetings(self) -> None:
         self.values.settle()
+        self.meetings.conclude()
+        self._deliver()
+
+    def flush(self) -> None:
         was_flushing, self._is_flushing = self._is_flushing, True
-        tables = self.rows.take()
-        if self.keeps_step:
-            self._has_flushed = True
-            self.sink.write_rows(self.rows.step, tables)
+        self.keeper.flush(self.keeps_step)
         self._is_flushing = was_flushing
+        self.steps.note_length(self.rows.op_count, is_in_trouble=self.keeper.has_harm or self.meetings.skips_again)
 
     def end_step(self, flags: int = 0) -> None:
         is_bad = False
@@ -240,17 +322,16 @@ class Session:
             self.safely(self.marks.add_model_tensors)
             self.values.settle()
             is_bad = self.listener.end_step()
+        self.safely(self._conclude_meetings)
         self._is_flushing = True  # a signal handler's `close` must not end this step a second time
-        self.evidence.end_step(self.keeps_step and (is_bad or self.marks.step_looks_bad))
-        self.flush()
-        if self.keeps_step:
-            self.sink.commit(self.rows.step, flags, is_bad)
+        self.keeper.end_step(flags, is_kept=self.keeps_step, is_bad=is_bad, looks_bad=self.marks.step_looks_bad)
+        self._last_step = self._last_step if flags & StepFlag.TAIL else self.rows.step
         self.begin_step(self.rows.step + 1)
         self._is_flushing = False
 
     def begin_step(self, number: int) -> None:
         self.rows.begin(number)
-        self._has_flushed = False
+        self.keeper.begin_step()
         self.values.begin_step()
         self.marks.begin_step()
         self.steps.begin_step()
@@ -260,24 +341,35 @@ class Session:
         self.listener.begin_step()
 
     def renumber(self, number: int) -> None:
-        if number > self.rows.step and not self._has_flushed:
+        if number > self.rows.step and not self.keeper.has_flushed:
             self.rows.step, self.keeps_step = number, self.options.records(number)
+            self._pins.part.step = number
             self.listener.begin_step()
+
+    def note_error(self, error: BaseException) -> None:
+        self.values.settle()
+        self.meetings.raised(error)
 
     def note_raised(self, error: BaseException) -> None:
         """Ends a step that raised. The program may catch the error and go on."""
         self._noted_error = id(error)
+        self.note_error(error)
         self._write_exception(error)
         self.end_step(StepFlag.RAISED)
 
     def close(self, error: BaseException | None) -> None:
         """Writes what is left. Call after `release`."""
+        if error is not None:
+            self.safely(self.note_error, error)
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
         if error is not None and id(error) != self._noted_error:
             self.safely(self._write_exception, error)
         rows, flags = self.rows, StepFlag(0) if error is None else StepFlag.RAISED
-        if (self.steps.did_work or rows.op_count) and not self._is_flushing:
+        if (self.steps.did_work or rows.op_count or rows.notes or self.meetings.has_open) and not self._is_flushing:
             is_tail = not self.steps.did_work and rows.step > self.options.first_step
             self.safely(self.end_step, flags | StepFlag.TAIL if is_tail else flags)
+        self.safely(self.sink.write_note, "extent", {"first": self.options.first_step, "stop": self._last_step + 1})
         self.safely(self._write_setup)  # again, since a script sets its seeds and flags after it has started
         self.is_closed = True
         self.values.close()
@@ -293,6 +385,10 @@ class Session:
             "stack": self.sources.stack_id(list(traceback.walk_tb(error.__traceback__))),
         }
         self.sink.write_note("exception", facts)
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
 
 
 def _stop_in_child() -> None:

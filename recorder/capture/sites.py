@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
+from torch import Tensor
 from torch.nn import Module
 
 from recorder.capture.modules import Modules, is_built
@@ -12,6 +13,7 @@ from recorder.tracefile.schema import NO_TEXT, OpFlag, Phase
 
 _MAX_SITES = 50_000
 _MODULE_CALL = Module._call_impl.__code__
+_FORMAT = Tensor.__format__.__code__
 _SCALES_LOSS = ("scale", "apply_scale", "_lazy_init_scale_growth_tracker")
 
 # The recorder's own wrappers, whose frames tell which phase the frames inside them are in.
@@ -21,11 +23,21 @@ PHASE_MARKERS: dict[CodeType, Phase] = {}
 class Site:
     """Depths count frames outwards from the one that called the op."""
 
-    __slots__ = ("codes", "flags", "module_depth", "outermost_call_depth", "own_flags", "phase", "stack_id")
+    __slots__ = (
+        "codes",
+        "flags",
+        "is_formatting",
+        "module_depth",
+        "outermost_call_depth",
+        "own_flags",
+        "phase",
+        "stack_id",
+    )
 
     def __init__(self, frames: list[FrameType], stack_id: int) -> None:
         self.codes = [frame.f_code for frame in frames]  # their ids are the site's key, so they must stay alive
         self.stack_id = stack_id
+        self.is_formatting = _FORMAT in self.codes[:1]
         self.phase = int(next(_phases(self.codes), Phase.FORWARD))
         scales = any(_is_scaler(code) and code.co_name in _SCALES_LOSS for code in self.codes)
         self.flags = int(OpFlag.SCALES_LOSS) if scales else 0

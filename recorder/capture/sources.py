@@ -1,5 +1,6 @@
 """Turns Python frames into the trace's frames, and keeps the source that they point into."""
 
+import json
 import linecache
 import os
 import sysconfig
@@ -16,6 +17,7 @@ from recorder.capture.rows import Strings, to_json
 _MAX_FILE_CHARACTERS = 1 << 20
 _MAX_LINE_CHARACTERS = 500
 _LINES_AROUND = 3
+_MAX_STACKS = 100_000
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _RECORDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
@@ -52,11 +54,30 @@ class Sources:
         self._lines: dict[str, list[str]] = {}
         self._whole_files: set[str] = set()
         self._frame_ids: dict[tuple[str, int, str], int] = {}
+        self._lines_of_stacks: dict[int, tuple[int, int]] = {}
 
     def stack_id(self, frames: list[tuple[FrameType, int]]) -> int:
         """`frames` are outermost first, each with its line."""
         shown = [(frame, line) for frame, line in frames if origin_of(frame.f_code.co_filename) != "recorder"]
-        return self._strings.id_of(to_json([self._frame_id(frame, line or 0) for frame, line in shown]))
+        ids = [self._frame_id(frame, line or 0) for frame, line in shown]
+        stack = self._strings.id_of(to_json(ids))
+        if stack not in self._lines_of_stacks:
+            if len(self._lines_of_stacks) > _MAX_STACKS:
+                self._lines_of_stacks.clear()
+            origins = [origin_of(frame.f_code.co_filename) for frame, _ in shown]
+            innermost = [_last(ids, origins, wanted) for wanted in (("user", "library"), ("user",))]
+            self._lines_of_stacks[stack] = (innermost[0], innermost[1] or innermost[0])
+        return stack
+
+    def line_of(self, stack: int) -> int:
+        """The id of the stack's innermost frame outside torch, or 0."""
+        return self._lines_of_stacks.get(stack, (0, 0))[0]
+
+    def place_of(self, stack: int) -> str:
+        """`train.py:12`: the user's own line in the stack."""
+        frame = self._strings.text_of(self._lines_of_stacks.get(stack, (0, 0))[1])
+        file, line = json.loads(frame)[:2] if frame else ("an unknown file", 0)
+        return f"{os.path.basename(file)}:{line}"
 
     def _frame_id(self, frame: FrameType, line: int) -> int:
         code = frame.f_code
@@ -84,6 +105,10 @@ class Sources:
             first, last = 1, len(lines)
         text = "".join(lines[first - 1 : last]).removesuffix("\n")[:_MAX_FILE_CHARACTERS]
         self._write_note("source", {"file": file, "first_line": first}, text.encode("utf-8", "replace"))
+
+
+def _last(ids: list[int], origins: list[str], wanted: tuple[str, ...]) -> int:
+    return next((each for each, origin in zip(ids[::-1], origins[::-1], strict=True) if origin in wanted), 0)
 
 
 def _read_lines(file: str, module_globals: dict[str, Any]) -> list[str]:

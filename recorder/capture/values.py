@@ -16,6 +16,7 @@ from recorder.capture.rows import Rows, packer
 from recorder.stats import Measurement, measure_dense
 from recorder.tracefile.schema import NO_ROW, NO_TEXT, STEP_TABLES, SUMMARY, ValueFlag
 
+WEIGHT = 1 << 29  # small enough for Python to compare quickly
 _MAX_LAYOUTS = 10_000
 _OUTSIDE, _UNWRITTEN, _REORDERED = int(ValueFlag.OUTSIDE), int(ValueFlag.UNWRITTEN), int(ValueFlag.REORDERED)
 _ROW = STEP_TABLES["values"]
@@ -23,6 +24,7 @@ _NAME_AND_FLAGS = struct.Struct("<IB")  # the end of a row
 _FIELDS: Any = SUMMARY.fields
 _SAMPLES_START = _FIELDS["sample0"][1]
 _NO_SAMPLES = struct.pack("<d", float("nan")) * ((SUMMARY.itemsize - _SAMPLES_START) // 8)
+_functorch = torch._C._functorch
 _pack_value = packer("values")
 _pack_index = struct.Struct("<i").pack
 
@@ -48,7 +50,20 @@ class Value:
 
 
 class Storage:
-    __slots__ = ("__weakref__", "earlier", "flags", "id", "names", "stamp", "trusted", "values", "version", "watcher")
+    __slots__ = (
+        "__weakref__",
+        "earlier",
+        "flags",
+        "id",
+        "model_pass",
+        "names",
+        "stamp",
+        "trail",
+        "trusted",
+        "values",
+        "version",
+        "watcher",
+    )
 
     def __init__(self, storage_id: int, stamp: int) -> None:
         self.id = storage_id
@@ -60,12 +75,16 @@ class Storage:
         self.names: dict[Geometry, tuple[int, int]] | None = None  # string id and flags
         self.trusted = False  # a parameter or optimizer state, which is not measured again in each step
         self.watcher: Any = None
+        self.model_pass = 0  # the latest forward pass whose weights its elements depend on, or WEIGHT
+        self.trail: object = None  # what `Trails` knows of the infs and nans in it
 
     def note_write(self, flags: int) -> None:
         self.version += 1
         self.flags = flags
         self.values = {}
         self.earlier = None
+        if flags & _OUTSIDE:
+            self.trail = None
 
 
 class Values:
@@ -78,11 +97,20 @@ class Values:
         self._layouts: dict[Any, Layout] = {}
         self._storage_count = 0
         self._stamp = 0
+        self.report_failure: Callable[[Exception], None] | None = None  # of a summary that should have been possible
         # `read` for hooks and marks, which unlike an op may come before a collective has delivered the elements.
         self.look: Callable[[torch.Tensor], Value] = self.read
 
     def settle(self) -> None:
         """Makes sure that every summary has arrived. Here each does at once."""
+
+    def is_waiting(self, value: Value) -> bool:
+        """Whether its summary has yet to arrive."""
+        return False
+
+    def when_measured(self, action: Callable[[], None]) -> None:
+        """Runs the action once every summary so far has arrived. Actions run in the order in which they were given."""
+        action()
 
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         return self._locate(tensor)[2]
@@ -142,6 +170,13 @@ class Values:
         value = self._declare(storage, layout, offset)
         return value if flags else self._attach(value, self._measure(plain, memory, layout, offset))
 
+    def adopted(self, tensor: torch.Tensor) -> Value:
+        """The value of a tensor that `set_` has laid over a storage, as for a worker's batch or a loaded weight."""
+        storage = self.storage_of(tensor)
+        if storage.flags & _UNWRITTEN:  # whoever allocated it has filled it unseen
+            storage.note_write(_OUTSIDE)
+        return self.read(tensor, False)
+
     def returned(
         self, tensor: torch.Tensor, operator: Operator, tensors: list[torch.Tensor], inputs: list[Value]
     ) -> tuple[Value, bool]:
@@ -160,6 +195,8 @@ class Values:
         """Names the tensor's values from now on. Only the user's name replaces the user's."""
         _, _, storage, layout, offset = self._locate(tensor)
         geometry, names = (layout.string_id, offset), storage.names or {}
+        if flags & ValueFlag.PARAMETER:
+            storage.model_pass = WEIGHT
         known = names.get(geometry)
         if known == (name, flags) or (known and known[1] & ValueFlag.NAMED and not flags & ValueFlag.NAMED):
             return
@@ -189,8 +226,13 @@ class Values:
             lazy_bits = tensor.is_neg() + 2 * (dtype.is_complex and tensor.is_conj())
             key = (dtype, tensor.shape, tensor.stride(), tensor.is_cpu or tensor.device, lazy_bits)
         except RuntimeError:  # sparse, nested, mkldnn and functorch's wrappers
+            if _functorch.is_functorch_wrapped_tensor(tensor):
+                return self._locate(_functorch.get_unwrapped(tensor))
             return self._locate_opaque(tensor)
         layout = self._layouts.get(key) or self._new_layout(key, tensor, "dense")
+        return tensor, memory, self._storage_in(memory), layout, tensor.storage_offset()  # type: ignore[return-value]
+
+    def _storage_in(self, memory: torch.UntypedStorage) -> Storage:
         storage = self._storages.get(id(memory))
         if storage is None:
             storage = self._new_storage(memory)
@@ -198,12 +240,16 @@ class Values:
             storage.stamp = self._stamp
             storage.earlier = storage.values or storage.earlier
             storage.values = {}
-        return tensor, memory, storage, layout, tensor.storage_offset()  # type: ignore[return-value]
+        return storage
 
     def _locate_opaque(self, tensor: torch.Tensor) -> tuple[torch.Tensor, None, Storage, Layout, int]:
         kind = kind_of(tensor)
         key = (tensor.dtype, shape_of(tensor), kind, tensor.device)
         layout = self._layouts.get(key) or self._new_layout(key, tensor, kind)
+        if tensor.layout in stats.SPARSE and type(tensor) in PLAIN_TYPES:  # so that a write to `values()` is its own
+            with Unobserved():
+                stored = tensor._values() if tensor.is_sparse else tensor.values()
+            return tensor, None, self._storage_in(stored.untyped_storage()), layout, 0
         if tensor._cdata not in self._opaque:
             self._storage_count += 1
             self._opaque[tensor._cdata] = Storage(self._storage_count, self._stamp)
@@ -291,7 +337,7 @@ class Values:
             if address and (offset + layout.span) * layout.itemsize <= memory.nbytes():
                 return measure_dense(address + offset * layout.itemsize, layout.plan)
         with Unobserved():
-            return stats.measure(tensor)
+            return stats.measure(tensor, self.report_failure if layout.is_inexact and layout.itemsize > 1 else None)
 
     def _attach(self, value: Value, measurement: Measurement | None) -> Value:
         value.measured = True

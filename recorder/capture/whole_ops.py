@@ -42,6 +42,9 @@ def write_op(
     call.index, call.outputs = session.rows.op_count, [value for value, _ in outputs]
     rows = b"".join(_pack_operand(value.index, OperandFlag.WRITTEN if is_made else 0) for value, is_made in outputs)
     session.observer._write_row(call, rows, flags)
+    call.results, call.lanes = [], []
+    if session.trails.concerns(call) or any(value.kinds for value in call.outputs):
+        session.trails.follow(call)
     for facts in collectives:
         session.rows.add_note("collective", call.index, facts)
     if call.index % OPS_PER_FLUSH == OPS_PER_FLUSH - 1:

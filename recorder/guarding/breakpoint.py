@@ -15,7 +15,7 @@ class Breakpoint:
 
     def _check(self, operator: str) -> None:
         session = self._session
-        if (session.rows.step, session.rows.op_count) == self._op:
+        if (session.rows.step, session.rows.op_count) == self._op and not session.keeper.in_batch:
             self._op = session.before_op = session.before_every_op = None
             say(f"stopped before op {session.options.break_at}, `{operator}`")
             with session.paused():

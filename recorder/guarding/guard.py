@@ -1,32 +1,32 @@
 """`on_bad` for a Recorder: judges each recorded step, before its update and at its end, and responds."""
 
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from recorder.capture.listener import Listener
+from recorder.capture.meetings import Met
 from recorder.capture.modules import modules_in_variables
 from recorder.capture.session import Session
 from recorder.guarding.copies import KeptBuffers
 from recorder.guarding.debugger import open_debugger
-from recorder.guarding.harm import Announcer, BadStep, Harm, choose_response
+from recorder.guarding.harm import Announcer, Harm, choose_response, report
 from recorder.guarding.holding import Hold
 from recorder.guarding.judge import Judge
 from recorder.guarding.votes import Votes
 
 
 class Guard(Listener):
-    def __init__(self, session: Session, path: Path, close: Callable[[], None]) -> None:
+    def __init__(self, session: Session, close: Callable[[], None]) -> None:
         self._session = session
         self._options = options = session.options
-        self._path = path
         self._close = close
         self._acts = options.on_bad != "continue"
         self._judge = Judge(session)
         self._votes = Votes(session.sink.rank, session.sink.run_id, options.rank_timeout)
-        self._announcer = Announcer()
+        self._announcer = Announcer(partial(session.safely, session.save_step))
         self._hold = Hold()
         self._buffers: KeptBuffers | None = None
         self._unanswered: Harm | None = None  # found when its step had ended inside an op
@@ -40,6 +40,10 @@ class Guard(Listener):
         self._response, self._has_written, self._buffers = None, False, None
         if self._acts and self._session.keeps_step:
             self._buffers = KeptBuffers(self._buffer_owners())
+
+    def met(self, met: Met) -> None:
+        if news := self._judge.news_in(met):
+            self._announcer.announce_meeting(self._session.rows.step, news, self._session.sink.shell_path)
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
         if self._is_judging():
@@ -120,7 +124,7 @@ class Guard(Listener):
         session = self._session
         is_intact = not self._has_written and harm.role != "parameter" and harm.step == session.rows.step
         remarks = ("the optimizer has not written this step's update",) if is_intact and optimizer else ()
-        bad_step = BadStep(harm, self._path, self._options.above, remarks)
+        bad_step = report(session, harm, remarks)
         self._response = "continue"  # a function that raises or closes the recorder is not asked again
         with session.paused():
             response = choose_response(self._options, bad_step)
@@ -131,7 +135,7 @@ class Guard(Listener):
                 open_debugger()
                 response = "skip"
         if response == "skip" and harm.role == "parameter":
-            bad_step = BadStep(harm, self._path, remarks=("it is already written, so the step cannot be skipped",))
+            bad_step = report(session, harm, ["it is already written, so the step cannot be skipped"])
             response = "raise"
         self._response = response
         if response != "raise":

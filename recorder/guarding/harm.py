@@ -1,13 +1,28 @@
 """What went bad in a step, and how the user is told."""
 
-import shlex
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from recorder.capture.session import Session
 from recorder.options import RESPONSES, Options
+from recorder.paths import first_bad_command
 
 _STEPS_ALWAYS_ANNOUNCED = 10
+
+
+class Counts(NamedTuple):
+    nan: int = 0
+    inf: int = 0
+
+    @property
+    def kind(self) -> str:
+        return "nan" if self.nan else "inf" if self.inf else ""
+
+    def gained_on(self, before: "Counts") -> "Counts":
+        return Counts(max(self.nan - before.nan, 0), max(self.inf - before.inf, 0))
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,7 @@ class Harm:
     kind: str  # nan, inf, large, or stuck for a gradient that overflows at every loss scale
     rank: int | None = None
     is_lasting: bool = False  # written where `watch` keeps no copy
+    is_doubtful: bool = False  # `watch` saw only the numbers, and their past may excuse them
 
     def describe(self) -> str:
         subject = {
@@ -35,18 +51,29 @@ class Harm:
 class BadStep(RuntimeError):
     """A step went bad. `step`, `role`, `name`, `kind` and `rank` say how, and `path` is the trace."""
 
-    def __init__(self, harm: Harm, path: Path, above: float | None = None, remarks: tuple[str, ...] = ()) -> None:
-        super().__init__(harm, path, above, remarks)
+    def __init__(
+        self,
+        harm: Harm,
+        path: Path,
+        above: float | None = None,
+        remarks: tuple[str, ...] = (),
+        shell_path: Path | None = None,
+    ) -> None:
+        super().__init__(harm, path, above, remarks, shell_path)
         self.step, self.role, self.name, self.kind, self.rank = harm.step, harm.role, harm.name, harm.kind, harm.rank
         self.path = path
-        self.command = f"nananalyze first-bad {shlex.quote(str(path))}"
-        if harm.kind == "large":
-            self.command += f" --above {above:g}"
+        self.command = first_bad_command(shell_path or path)
         is_said = bool(remarks) and remarks[0].startswith(harm.describe())
         self._message = f"step {harm.step} went bad: " + "; ".join(remarks if is_said else (harm.describe(), *remarks))
 
     def __str__(self) -> str:
         return f"{self._message}\nnext: {self.command}"
+
+
+def report(session: Session, harm: Harm, remarks: Sequence[str] = ()) -> BadStep:
+    if harm.kind == "large":
+        session.safely(session.note_limit_passed)
+    return BadStep(harm, session.sink.given_path, session.options.above, tuple(remarks), session.sink.shell_path)
 
 
 def choose_response(options: Options, bad_step: BadStep) -> str:
@@ -62,7 +89,8 @@ def choose_response(options: Options, bad_step: BadStep) -> str:
 class Announcer:
     """Prints bad steps, ever more rarely, so that a ruined run does not flood its log."""
 
-    def __init__(self) -> None:
+    def __init__(self, save: Callable[[int], None] = lambda step: None) -> None:
+        self._save = save  # puts a step on disk, since the program may not outlive the message
         self._count = 0
         self._last_continued: int | None = None
 
@@ -75,7 +103,13 @@ class Announcer:
         if self._count <= _STEPS_ALWAYS_ANNOUNCED or self._count.bit_count() == 1 or response == "pdb":
             outcome = {"skip": "skipping", "continue": "continuing", "pdb": "stopping"}[response]
             tally = f" (bad step number {self._count})" if self._count > _STEPS_ALWAYS_ANNOUNCED else ""
+            self._save(bad_step.step)
             say(f"{outcome}{tally}: {bad_step}")
+
+    def announce_meeting(self, step: int, news: str, path: Path) -> None:
+        """For harm that `on_bad` does not act on. Each comes once for its line, so none is left out."""
+        self._save(step)
+        say(f"step {step} went bad: {news}\nnext: {first_bad_command(path)}")
 
 
 def say(message: str) -> None:

@@ -7,9 +7,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from recorder import active
+from recorder.capture.marks import result_parts
+from recorder.capture.session import Session
 from recorder.options import Options
 from recorder.recording import Recorder
+from recorder.rules.harm import How
+
+_ABOUT_TRAINING = ("window", "every", "break_at", "on_bad")
 
 
 class Driver:
@@ -23,13 +30,32 @@ class Driver:
         self._options = options
         self._recorder: Recorder | None = None
         self._step: ExitStack | None = None
+        self._has_used_path = False
+        self.stage: str | None = None  # None in training
+
+    @property
+    def is_running(self) -> bool:
+        return self._recorder is not None
 
     def start(self, first_step: int) -> None:
+        """For training."""
         self.stop()
-        self._recorder = Recorder(self._path, first_step=first_step, **self._options).__enter__()
+        self._open(self._path, first_step, self._options)
+
+    def start_stage(self, stage: str) -> None:
+        """For an evaluation or a prediction on its own, whose steps are its batches. It spares an earlier trace."""
+        if active.session() is not None:
+            return
+        path = self._path.with_stem(f"{self._path.stem}.{stage}") if self._has_used_path else self._path
+        self._open(path, 0, {name: option for name, option in self._options.items() if name not in _ABOUT_TRAINING})
+        self.stage = stage
+
+    def _open(self, path: Path, first_step: int, options: dict[str, Any]) -> None:
+        self._recorder = Recorder(path, first_step=first_step, **options).__enter__()
+        self._has_used_path = True
         atexit.register(self._stop_at_exit)
 
-    def begin_step(self, number: int) -> None:
+    def begin_step(self, number: int | None) -> None:
         """Does nothing while a step is open, so each micro-batch may call it."""
         if self._recorder is not None and self._step is None:
             step = ExitStack()
@@ -41,17 +67,33 @@ class Driver:
         if step is not None:
             step.close()
 
-    def pause(self) -> None:
-        """A whole evaluation would otherwise be part of the next step."""
-        if self._owns_recording() and (session := active.session()) and session.is_recording:
-            session.detach()
+    def begin_batch(self, next_step: int) -> None:
+        """Of evaluation. Within training it is a part of the step that follows, and stays only if it has news."""
+        if self.stage is not None:
+            self.end_step()
+            self.begin_step(None)
+        elif session := self._session():
+            if self._step is None:
+                session.safely(session.renumber, next_step)
+                session.follow_window()
+            session.safely(session.begin_batch)
 
-    def resume(self) -> None:
-        if self._owns_recording() and (session := active.session()):
-            session.follow_window()
+    def end_batch(self) -> None:
+        if self.stage is not None:
+            self.end_step()
+        elif session := self._session():
+            session.safely(session.end_batch)
+
+    def hand_over(self, name: str, results: object) -> None:
+        """The trainer gives these to the program, which need not read them while it is recorded."""
+        if session := self._session():
+            for part_name, part in result_parts(name, results):
+                if isinstance(part, torch.Tensor):
+                    session.read_out(How.RETURNED, part, part_name)
 
     def stop(self, error: BaseException | None = None) -> None:
         recorder, step, self._recorder, self._step = self._recorder, self._step, None, None
+        self.stage = None
         if recorder is None:
             return
         atexit.unregister(self._stop_at_exit)
@@ -61,8 +103,8 @@ class Driver:
             exits.push(step)
         exits.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
-    def _owns_recording(self) -> bool:
-        return self._recorder is not None and active.owner() is self._recorder
+    def _session(self) -> Session | None:
+        return active.session() if self._recorder is not None and active.owner() is self._recorder else None
 
     def _stop_at_exit(self) -> None:
         self.stop(getattr(sys, "last_value", None))

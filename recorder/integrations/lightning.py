@@ -18,7 +18,7 @@ else:
 
 
 class RecorderCallback(Callback):
-    """Records each `fit` to `path`, with the options of `Recorder`.
+    """Records each `fit`, `validate`, `test` and `predict`, with the options of `Recorder`.
 
     A step is one update with all its micro-batches, and its number is `trainer.global_step` as it begins.
     """
@@ -26,11 +26,16 @@ class RecorderCallback(Callback):
     def __init__(self, path: str | os.PathLike[str] = "run.h5", **options: Any) -> None:
         self._driver = Driver(path, options)
         self._global_step = 0
-        self._has_updated = False
+        self._has_updated = self._has_checked_sanity = False
         self._hooks: list[Any] = []
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._driver.start(trainer.global_step)
+        self._has_checked_sanity = True
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._has_checked_sanity:
+            self._driver.start(trainer.global_step)
         if not pl_module.automatic_optimization:  # `global_step` misses the updates of a raw optimizer
             self._hooks = [optimizer.register_step_post_hook(self._note_update) for optimizer in trainer.optimizers]
 
@@ -44,10 +49,29 @@ class RecorderCallback(Callback):
             self._driver.end_step()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._driver.pause()
+        if not self._driver.is_running and trainer.state.fn != "fit":
+            self._driver.start_stage(trainer.state.fn.value)
+
+    def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._driver.begin_batch(trainer.global_step)
+
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+        self._driver.hand_over("outputs", outputs)
+        self._driver.end_batch()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._driver.resume()
+        for name, metric in trainer.callback_metrics.items():
+            self._driver.hand_over(name, metric)
+        if self._driver.stage is not None:
+            self._stop(None)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop(None)  # a `fit` may end after its sanity check
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop(None)
@@ -61,6 +85,7 @@ class RecorderCallback(Callback):
     def _stop(self, error: BaseException | None) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self._has_checked_sanity = False
         self._driver.stop(error)
 
 

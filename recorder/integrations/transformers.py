@@ -4,11 +4,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from recorder.capture.variables import frames_from, locals_of
 from recorder.integrations.driving import Driver
+from recorder.tracefile.messages import warn
 
 if TYPE_CHECKING:
 
@@ -22,7 +23,7 @@ _GUARDED_METHODS = ("_run_epoch", "training_step")
 
 
 class RecorderCallback(TrainerCallback):
-    """Records each `train` to `path`, with the options of `Recorder`.
+    """Records each `train`, `evaluate` and `predict`, with the options of `Recorder`.
 
     A step is one update with all its micro-batches, and its number is `state.global_step` as it begins.
     """
@@ -30,11 +31,16 @@ class RecorderCallback(TrainerCallback):
     def __init__(self, path: str | os.PathLike[str] = "run.h5", **options: Any) -> None:
         self._driver = Driver(path, options)
         self._patches = ExitStack()
+        self._is_evaluating = False
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._follow_evaluation(_calling_trainer())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop(None)
         self._driver.start(state.global_step)
         trainer = _calling_trainer()
+        self._follow_evaluation(trainer)
         for name in _GUARDED_METHODS:
             if hasattr(trainer, name):
                 self._guard(trainer, name)
@@ -44,26 +50,43 @@ class RecorderCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._driver.end_step()
-        self._pause_for_evaluation(control)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._pause_for_evaluation(control)
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._driver.resume()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._driver.pause()  # a second evaluation set, or an evaluation that a later callback asked for
-
-    def on_predict(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._driver.resume()
+        if not self._is_evaluating and self._follow_evaluation(_calling_trainer()):
+            warn("this evaluation is not recorded; pass the callback to `Trainer` instead of `add_callback`")
+        if self._is_evaluating:
+            self._driver.begin_batch(state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop(None)
 
-    def _pause_for_evaluation(self, control: Any) -> None:
-        if control.should_evaluate:
-            self._driver.pause()
+    def _follow_evaluation(self, trainer: Any) -> bool:
+        """No event comes before an evaluation's first batch, so its loop is wrapped. False if it was already."""
+        loop = getattr(trainer, "evaluation_loop", None)
+        if loop is None or getattr(loop, "func", None) == self._evaluate:
+            return False
+        trainer.evaluation_loop = partial(self._evaluate, trainer, loop)
+        return True
+
+    def _evaluate(self, trainer: Any, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self not in trainer.callback_handler.callbacks:
+            return loop(*args, **kwargs)
+        if not self._driver.is_running:
+            callers = {frame.f_code.co_name for frame in frames_from(sys._getframe())}
+            self._driver.start_stage("predict" if "predict" in callers else "evaluate")
+        self._is_evaluating = True
+        try:
+            self._driver.begin_batch(trainer.state.global_step)
+            output = loop(*args, **kwargs)
+        except BaseException as error:
+            self._stop(error)
+            raise
+        finally:
+            self._is_evaluating = False
+        self._driver.end_batch()
+        if self._driver.stage is not None:
+            self._stop(None)
+        return output
 
     def _guard(self, trainer: Any, name: str) -> None:
         method: Callable[..., Any] = getattr(trainer, name)

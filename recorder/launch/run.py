@@ -6,7 +6,6 @@ Many scripts set `CUDA_VISIBLE_DEVICES`, `OMP_NUM_THREADS` or `sys.path` first, 
 from __future__ import annotations
 
 import os
-import shlex
 import sys
 import threading
 import traceback
@@ -23,6 +22,7 @@ from recorder.launch.flags import Request, parse
 from recorder.launch.pinning import Pins, restart_with_pinned_hashes
 from recorder.launch.program import hide_own_frames, run_program
 from recorder.launch.termination import Termination
+from recorder.paths import first_bad_command
 from recorder.tracefile.errors import TraceError
 
 if TYPE_CHECKING:
@@ -127,13 +127,14 @@ class Launch:
         if self._why_no_trace is not None:
             _say(f"nothing was recorded: {self._why_no_trace}")
         elif self._session is not None and self._session.sink.rank.number == 0:
-            path = str(self._request.output)
+            sink = self._session.sink
+            path = self._request.output.with_name(sink.given_path.name)
             if self._was_idle:
                 _say("no training step ran in this process's main thread; processes that it starts are not recorded")
-            rank = self._session.sink.rank
+            rank = sink.rank
             others = " and one file for each other rank" if rank.world_size > 1 else ""
-            _say(f"recorded to {rank.path_of(self._request.output)}{others}")
-            _say(f"next: nananalyze first-bad {shlex.quote(path)}", prefix="")
+            _say(f"recorded to {rank.path_of(path)}{others}")
+            _say(f"next: {first_bad_command(path)}", prefix="")
 
 
 def _is_loading_the_recorder(frame: FrameType) -> bool:

@@ -13,6 +13,7 @@ from recorder.tracefile.messages import warn
 
 __all__ = [
     "NATIVE",
+    "SPARSE",
     "Measurement",
     "announce_backend",
     "measure",
@@ -23,7 +24,7 @@ __all__ = [
     "read_back",
 ]
 
-_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _WANTED = os.environ.get("NANANALYZE_NATIVE") != "0"
 
 try:
@@ -67,15 +68,21 @@ def plan_for(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -
     return _kernel.plan_for(name, tuple(shape), tuple(strides))
 
 
-def measure(tensor: torch.Tensor) -> Measurement | None:
+def measure(tensor: torch.Tensor, on_error: Callable[[Exception], None] | None = None) -> Measurement | None:
     """Summarise a tensor of any kind, waiting for its device. None is "not measured".
 
     The caller has disabled torch dispatch.
     """
     try:
         with torch._C.DisableTorchFunction():
-            return _measure_sparse(tensor) if tensor.layout in _SPARSE else _measure_strided(tensor)
-    except Exception:  # an exotic dtype or subclass, or no memory left for the temporaries
+            return _measure_sparse(tensor) if tensor.layout in SPARSE else _measure_strided(tensor)
+    except Exception as error:  # an exotic dtype or subclass, or no memory left for the temporaries
+        if (
+            on_error is not None
+            and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            and not torch._is_functional_tensor(tensor)
+        ):
+            on_error(error)
         return None
 
 

@@ -117,6 +117,24 @@ def is_being_recorded(file: IO[bytes]) -> bool:
     return False
 
 
+def claim(file: IO[bytes]) -> None:
+    """Makes `is_in_use` true of a journal until it is closed, while it is being sealed."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def is_in_use(path: Path) -> bool:
+    """Whether another process is recording to the file or sealing it. False on a file system that has no locks."""
+    if sys.platform != "win32" and os.path.isfile(path := absolute(path)):
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
 def write_all(file: FileIO, data: bytes | memoryview) -> None:
     written = file.write(data)
     while written < len(data):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Final
 
 import zstandard
@@ -144,16 +146,23 @@ class JournalWriter:
 
     def _check_not_removed(self) -> None:
         # Writes to a removed file succeed, and vanish when it is closed. Some file systems never count links.
-        if os.fstat(self._file.fileno()).st_nlink == 0 and not self._is_at_path():
+        if os.fstat(self._file.fileno()).st_nlink == 0 and not self._is_at(self.path):
             raise FileNotFoundError(errno.ENOENT, f"The file or its folder was removed{self._rescue()}")
 
+    def follow_move(self) -> None:
+        """Without locks, another job that takes the path moves this file aside."""
+        if not self._file.closed and not self._is_at(self.path):
+            aside = self.path.parent.glob(f"{glob.escape(self.path.name)}.[0-9]*")
+            self.path = next(filter(self._is_at, aside), self.path)
+
     def _check_not_moved(self) -> None:
-        if not self._is_at_path():
+        self.follow_move()
+        if not self._is_at(self.path):
             raise FileNotFoundError(errno.ENOENT, "The file or its folder was moved, so the trace stays unsealed")
 
-    def _is_at_path(self) -> bool:
+    def _is_at(self, path: Path) -> bool:
         try:
-            return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
+            return os.path.samestat(os.fstat(self._file.fileno()), path.stat())
         except (FileNotFoundError, NotADirectoryError):
             return False
 

@@ -30,7 +30,7 @@ _OWNED: Final = {
 
 def salvage(trace: TraceFile, output: FileIO, progress: Progress | None = None) -> None:
     def work(checkpoint: Callable[[], None]) -> None:
-        with writing_tables(output) as tables:
+        with writing_tables(output, trace.format) as tables:
             _Salvager(trace, tables, checkpoint, progress).copy_all()
 
     run_sheltered(work)

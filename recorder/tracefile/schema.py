@@ -11,7 +11,7 @@ from typing import Final
 import numpy as np
 
 FORMAT_NAME: Final = "nananalyze"
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 
 NO_ROW: Final = -1
 NO_TEXT: Final = 0  # the id of the empty string, which is never written

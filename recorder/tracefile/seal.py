@@ -39,6 +39,7 @@ def seal(source: Path, target: Path | None = None, progress: Progress | None = N
             raise TraceError(f"{name} is already sealed")
         if target == source and files.is_being_recorded(journal):
             raise TraceError(f"{name} is still being recorded, and sealing it in place would cut the recording off")
+        files.claim(journal)
         try:
             with files.replacing(target, os.fstat(journal.fileno()).st_mode) as output:
                 seal_into(journal, first, output, name, progress)
@@ -64,7 +65,7 @@ def seal_into(journal: IO[bytes], first: Frame, output: FileIO, name: str, progr
 
 def _write_tables(journal: IO[bytes], first: Frame, output: FileIO, progress: Progress) -> None:
     scan = JournalScan(journal, first)
-    with writing_tables(output) as tables:
+    with writing_tables(output, first.version) as tables:
         copier = _Copier(journal, scan.size, tables, progress)
         for item in scan:
             if isinstance(item, Step):

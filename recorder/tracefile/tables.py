@@ -23,10 +23,10 @@ _NUMBER_SETTINGS: Final = zstandard.ZstdCompressionParameters.from_level(_LEVEL,
 _LIBVER: Final = ("v110", "v110")  # the oldest HDF5 format whose metadata all has checksums
 
 
-def _label(file: h5py.File, state: str) -> None:
+def _label(file: h5py.File, state: str, version: int) -> None:
     # Fixed-length strings: the heap that holds the others has no checksum.
     file.attrs["format"] = np.bytes_(FORMAT_NAME)
-    file.attrs["version"] = np.int64(FORMAT_VERSION)
+    file.attrs["version"] = np.int64(version)
     file.attrs["state"] = np.bytes_(state)
 
 
@@ -35,7 +35,7 @@ def preamble() -> bytes:
     """A complete HDF5 file, which HDF5 still opens with any bytes after it."""
     image = io.BytesIO()
     with h5py.File(image, "w", libver=_LIBVER) as file:
-        _label(file, "unsealed")
+        _label(file, "unsealed", FORMAT_VERSION)
         file.attrs["help"] = np.bytes_("A journal follows this file's end. `nananalyze repair` turns it into tables.")
     return image.getvalue()
 
@@ -146,10 +146,10 @@ class TableWriter:
 
 
 @contextlib.contextmanager
-def writing_tables(output: FileIO) -> Iterator[TableWriter]:
+def writing_tables(output: FileIO, version: int) -> Iterator[TableWriter]:
     patient = _PatientFile(output)
     with h5py.File(patient, "w", libver=_LIBVER) as file:
-        _label(file, "sealed")
+        _label(file, "sealed", version)
         writer = TableWriter(file, patient)
         yield writer
         writer.finish()

@@ -1,16 +1,18 @@
-"""Looks for harm in live tensors, by the rules that a Recorder applies to summaries. Call inside `Unobserved`."""
+"""Looks for harm in live tensors. Call inside `Unobserved`.
+
+Where the rules ask how a value came about, the harm is doubtful until a recorded run of the step has been judged.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from recorder.capture.marks import result_parts
-from recorder.guarding import rules
-from recorder.guarding.harm import Harm
+from recorder.guarding.harm import Counts, Harm
 from recorder.guarding.holding import parameters_of
-from recorder.guarding.rules import Counts
+from recorder.rules.harm import LOSS, result_may_be_loss
 from recorder.watching import measuring
 from recorder.watching.state import Named, State
 
@@ -18,12 +20,23 @@ _NORM_WHOSE_SQUARE_MAY_OVERFLOW = 1e15
 
 
 class Checks:
-    def __init__(self, state: State, above: float | None) -> None:
+    def __init__(self, state: State, above: float | None, report_gap: Callable[[str, str], None]) -> None:
         self._state = state
         self._above = above or math.inf
+        self._report_gap = report_gap
         self.step = 0
         self._known: dict[str, Counts] = {}  # the parameters, buffers and optimizer state that are not finite
-        self.inf_since: dict[str, int] = {}  # buffers that gained an inf, which may be intended
+        self._doubted: dict[str, Counts] = {}  # in the latest run of the step
+        self._masked: set[str] = set()  # those whose infs have proved to be intended
+        self._results: dict[str, Counts] = {}  # what results have proved to hold on purpose
+
+    def begin_run(self) -> None:
+        self._doubted = {}
+
+    def excuse_doubted(self) -> None:
+        self._masked.update(name for name, counts in self._doubted.items() if counts.inf)
+        self._known |= self._doubted
+        self._results |= self._doubted
 
     def accept_present_values(self) -> None:
         everything = [*self._state.parameters, *self._state.buffers, *self._optimizer_state()]
@@ -34,22 +47,49 @@ class Checks:
         kind = kind or ("large" if abs(loss) > self._above and not is_scaled else "")
         return Harm(self.step, "loss", "loss", kind) if kind else None
 
+    def root(self, root: torch.Tensor) -> Harm | None:
+        """For a backward pass that starts from more than one number."""
+        return self._doubt("loss", LOSS, self._counts(root, "the loss"), self._results)
+
     def result(self, result: Any, *, ran_backward: bool) -> tuple[float | None, Harm | None]:
         """The loss that a step returned, if it returned one, and any harm in its result."""
-        for name, part in result_parts("loss", result):
-            if name == "loss" and (isinstance(part, float) or part.numel() == 1):
-                loss = part if isinstance(part, float) else measuring.number(part)
+        harm = None
+        for name, part in result_parts(LOSS, result):
+            if name == LOSS and (isinstance(part, float) or part.numel() == 1):
+                loss = part if isinstance(part, float) else self.number(part)
                 return loss, self.loss(loss)
-            if name == "loss" or not ran_backward:
-                counts = Counts(math.isnan(part)) if isinstance(part, float) else measuring.counts(part)
-                if counts.nan:
-                    return None, Harm(self.step, "loss", name, "nan")
-        return None, None
+            if result_may_be_loss(name, ran_backward=ran_backward):
+                is_number = isinstance(part, float)
+                counts = Counts(math.isnan(part), math.isinf(part)) if is_number else self._counts(part, "a result")  # type: ignore[arg-type]
+                found = self._doubt("loss", name, counts, self._results)
+                harm = harm or found
+        return None, harm
+
+    def number(self, loss: torch.Tensor) -> float:
+        self._require_readable(loss, "the loss")
+        return measuring.number(loss)
+
+    def _counts(self, tensor: torch.Tensor, what: str) -> Counts:
+        self._require_readable(tensor, what)
+        return Counts() if math.isfinite(measuring.norms([tensor])[0]) else measuring.counts(tensor)
+
+    def _require_readable(self, tensor: torch.Tensor, what: str) -> None:
+        if measuring.is_hidden(tensor):
+            self._report_gap(f"{what} could not be measured in step {self.step}: it is a {type(tensor).__name__}", what)
+
+    def _doubt(self, role: str, name: str, counts: Counts, known: dict[str, Counts]) -> Harm | None:
+        gained = counts.gained_on(known.get(name, Counts()))
+        if not (gained.nan or (gained.inf and name not in self._masked)):
+            return None
+        self._doubted[name] = counts
+        return Harm(self.step, role, name, gained.kind, is_doubtful=True)
 
     def gradients(self, parameters: list[torch.Tensor], scale: float) -> tuple[dict[str, float], Harm | None]:
         name_of = self._state.name_of
         named = [(name_of(each), grad) for each in parameters if each.is_leaf and (grad := each.grad) is not None]
         norms = [norm / scale for norm in measuring.norms([gradient for _, gradient in named])]
+        for _, gradient in named if 0.0 in norms else ():
+            self._require_readable(gradient, "a gradient")
         found = {name: norm for (name, _), norm in zip(named, norms, strict=True)}
         if math.isfinite(total := sum(norms)) and total <= self._above:
             return found, None
@@ -75,15 +115,17 @@ class Checks:
         return self._stored("state", list(self._optimizer_state()), by_optimizer=True)
 
     def _stored(self, role: str, tensors: Named, *, by_optimizer: bool) -> Harm | None:
+        doubt = None
         for name, tensor, counts in _non_finite(tensors):
-            before = self._known.get(name, Counts())
-            is_computed = by_optimizer and (role == "state" or self._state.is_optimized(tensor))
-            if kind := rules.stored_kind(name, before, counts, by_optimizer=is_computed):
-                return Harm(self.step, role, name, kind)
-            if counts.inf > before.inf:
-                self.inf_since.setdefault(name, self.step)
-            self._known[name] = counts
-        return None
+            gained = counts.gained_on(self._known.get(name, Counts()))
+            if role != "state" and not self._state.is_optimized(tensor):
+                found = self._doubt(role, name, counts, self._known)
+                doubt = doubt or found
+            elif gained.nan or (gained.inf and by_optimizer):  # an update cannot be run again
+                return Harm(self.step, role, name, gained.kind)
+            if name not in self._doubted:
+                self._known[name] = counts
+        return doubt
 
     def _optimizer_state(self) -> Iterator[tuple[str, torch.Tensor]]:
         for optimizer in self._state.optimizers:

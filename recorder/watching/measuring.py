@@ -8,7 +8,7 @@ import torch
 
 from recorder.capture.layouts import PLAIN_TYPES, unwrapped
 from recorder.capture.native import cpu_norms
-from recorder.guarding.rules import Counts
+from recorder.guarding.harm import Counts
 from recorder.guarding.storage import can_be_touched
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -27,6 +27,15 @@ def _elements(tensor: torch.Tensor) -> torch.Tensor:
     if plain.is_complex():
         return plain.to(torch.complex64)
     return plain.float() if str(plain.dtype).startswith("torch.float8") else torch.empty(0)
+
+
+def is_hidden(tensor: torch.Tensor) -> bool:
+    """Whether it has floats that cannot be read here, as a wrapper of several tensors has."""
+    is_dense = type(tensor) in PLAIN_TYPES and not tensor.is_nested
+    if is_dense or tensor.is_meta or not tensor.is_floating_point():
+        return False
+    plain = unwrapped(tensor)
+    return bool(plain.numel()) and not _elements(plain).numel()
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:

@@ -35,6 +35,8 @@ class StepCall:
         self.number = number
         self._batch = batch
         self._before = before
+        self.was_recorded = False
+        self._recorded_again: Attempt | None = None
 
     def rewind(self) -> None:
         self._before.restore()
@@ -44,12 +46,21 @@ class StepCall:
         return self._sentry.run(self._call, Attempt(self._before, holds, on_harm))
 
     def record(self, holds: Callable[[Attempt], bool]) -> Attempt:
+        self.was_recorded = True
         return self._sentry.run(self._call_recorded, Attempt(self._before, holds))
 
-    def reproduce(self, first: Attempt, harm: Harm, votes: Votes) -> Unreproduced | None:
-        """Runs the step again under the recorder, with the update held back. None if it went bad there too."""
-        self.rewind()
-        if self.record(always).harm is not None:
+    def record_again(self) -> Attempt:
+        """From the state before it, and with the update held back. A trace has each step once, so this is done once."""
+        if self._recorded_again is None:
+            if self.was_recorded:
+                raise RuntimeError("its recorded run did not end")
+            self.rewind()
+            self._recorded_again = self.record(always)
+        return self._recorded_again
+
+    def why_unreproduced(self, first: Attempt, again: Attempt, harm: Harm, votes: Votes) -> Unreproduced | None:
+        """None if the step went bad under the recorder too."""
+        if again.harm is not None:
             return explanations.stuck(harm) if harm.kind == "stuck" else None
         if votes.any(first.wrote):
             return explanations.after_update(harm)

@@ -9,15 +9,17 @@ import torch
 from torch.optim import Optimizer
 
 from recorder.capture.listener import Listener
+from recorder.capture.meetings import Met
 from recorder.capture.patches import Patches
 from recorder.capture.private import never_compiled
 from recorder.capture.session import Session
-from recorder.guarding import rules
 from recorder.guarding.harm import Harm
 from recorder.guarding.holding import Hold, parameters_of
+from recorder.guarding.judge import Judge
 from recorder.guarding.votes import Votes
-from recorder.watching import measuring
+from recorder.rules.harm import scaler_is_stuck
 from recorder.watching.checks import Checks
+from recorder.watching.clues import Clues
 from recorder.watching.state import Snapshot, State, keep_scaler, keep_settings
 
 _autograd: Any = torch.autograd
@@ -38,6 +40,11 @@ class Attempt:
     reached_update: bool = False
     wrote: bool = False
     held: bool = False
+    clues: set[str] = field(default_factory=set)  # of a call with no backward pass
+    reads: list[str] = field(default_factory=list)  # the lines that read an inf or a nan
+    # What the rules make of a run that is recorded:
+    is_confirmed: bool = False
+    news: list[str] = field(default_factory=list)
 
 
 class Sentry(Listener):
@@ -53,14 +60,26 @@ class Sentry(Listener):
         self._ran_backward = False
         self._depth = 0
         self._patches = Patches()
+        self._judge = Judge(session)
+        self._clues = Clues(session.options.tensor_budget)
+        self.latest: Attempt | None = None
+
+    def install(self) -> None:
+        self._clues.install()
 
     def run(self, step: Callable[[], Any], attempt: Attempt) -> Attempt:
         self._attempt, self._found, self._losses, self._ran_backward = attempt, None, [], False
         self._session.scalers.scaled_this_step = False
+        self.latest = attempt
+        self._checks.begin_run()
+        self._clues.begin_call()
         has_written = self._state.notice_writes()
         try:
             self._see_roots()
             attempt.result = step()
+            attempt.reads = list(self._clues.lines)
+            if not self._ran_backward:
+                self._session.safely(lambda: attempt.clues.update(self._clues.found()))
         except BaseException:
             self._votes.excuse()
             raise
@@ -68,18 +87,31 @@ class Sentry(Listener):
             self._attempt = None
             self._patches.undo()
             self._hold.end()
-        attempt.wrote = attempt.wrote or has_written()
+            self._clues.stop()
+            attempt.wrote = attempt.wrote or has_written()
         self._session.safely(self._check_end, attempt)
         attempt.ruin = self._votes.poll(attempt.ruin or self._found, last=True)
-        attempt.harm = attempt.harm or self._own_if_alone() or attempt.ruin
+        attempt.harm = _surest(attempt.harm, self._own_if_alone(), attempt.ruin)
         if attempt.ruin is not None and not attempt.ruin.is_lasting:
             attempt.ruin = None
         return attempt
 
     def leave(self) -> None:
         self._patches.undo()
+        self._clues.remove()
+
+    def begin_step(self) -> None:
+        self._judge.begin_step()
+
+    def met(self, met: Met) -> None:
+        if (news := self._judge.news_in(met)) and self.latest is not None:
+            self.latest.news.append(news)
 
     def end_step(self) -> bool:
+        self._judge.conclude()
+        if self.latest is not None:
+            self.latest.is_confirmed = self._judge.harm is not None
+        self._judge = Judge(self._session)  # the next recorded run may start from an earlier state
         return True
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
@@ -93,10 +125,12 @@ class Sentry(Listener):
             return
         if self._state.adopt(optimizer):
             attempt.before.restores.append(keep_settings(optimizer))
+        if self._session.is_recording:
+            self._session.safely(self._judge.before_update, gradient_scale)
         self._session.safely(self._check_update, attempt, optimizer, gradient_scale)
         self._report_early(attempt)
         agreed = self._votes.poll(self._found, last=False)
-        attempt.harm = attempt.harm or agreed
+        attempt.harm = _surest(attempt.harm, agreed)
         if gradient_scale is not None:
             attempt.reached_update = True
             if attempt.held or attempt.holds(attempt):
@@ -119,6 +153,7 @@ class Sentry(Listener):
             if self._depth or self._attempt is None or not self._session.owns_this_thread():
                 return run_engine(t_outputs, *args, **kwargs)
             self._ran_backward = True
+            self._clues.backward_begins()
             if kwargs.get("accumulate_grad") and not self._session.scalers.scaled_this_step:
                 self._see_losses(self._attempt, t_outputs, is_scaled=self._is_scaled())
             self._depth += 1
@@ -134,7 +169,7 @@ class Sentry(Listener):
 
     def _see_losses(self, attempt: Attempt, losses: Sequence[Any], *, is_scaled: bool) -> None:
         """They are read later, so that the device is not waited for between forward and backward."""
-        self._losses += [(loss, is_scaled) for loss in losses if isinstance(loss, torch.Tensor) and loss.numel() == 1]
+        self._losses += [(loss, is_scaled) for loss in losses if isinstance(loss, torch.Tensor)]
         if attempt.on_harm is not None:
             self._session.safely(self._check_losses, attempt)
             self._report_early(attempt)
@@ -145,12 +180,15 @@ class Sentry(Listener):
             on_harm()
 
     def _note(self, harm: Harm | None) -> None:
-        self._found = self._found or harm
+        self._found = _surest(self._found, harm)
 
     def _check_losses(self, attempt: Attempt) -> None:
         losses, self._losses = self._losses, []
         for tensor, is_scaled in losses:
-            loss = measuring.number(tensor)
+            if tensor.numel() != 1:
+                self._note(self._checks.root(tensor))
+                continue
+            loss = self._checks.number(tensor)
             self._note(self._checks.loss(loss, is_scaled=is_scaled))
             if not is_scaled:
                 attempt.loss = loss + (attempt.loss or 0.0)
@@ -179,8 +217,8 @@ class Sentry(Listener):
         reads_state = attempt.wrote and checks.may_state_overflow(max(attempt.norms.values(), default=0.0))
         attempt.norms = {name: attempt.norms.get(name, math.nan) for name, _ in state.parameters}
         harm = checks.parameters(were_updated=attempt.wrote)
-        if harm is None and reads_state:
-            harm = checks.optimizer_state()
+        if (harm is None or harm.is_doubtful) and reads_state:
+            harm = _surest(harm, checks.optimizer_state())
         if harm is not None and (harm.role == "state" or state.is_optimized(dict(state.parameters)[harm.name])):
             attempt.ruin = replace(harm, is_lasting=True)
         else:
@@ -192,6 +230,11 @@ class Sentry(Listener):
         if not self._is_scaled():
             attempt.norms, harm = self._checks.gradients(parameters, 1.0)
             self._note(harm)
-        elif rules.is_stuck(self._state.scalers):
+        elif any(scaler_is_stuck(scaler.get_scale()) for scaler in self._state.scalers):
             _, harm = self._checks.gradients(parameters, math.inf)
             self._note(Harm(self._checks.step, "gradient", harm.name if harm else "", "stuck"))
+
+
+def _surest(*harms: Harm | None) -> Harm | None:
+    """The first that is beyond doubt, or else the first."""
+    return min(filter(None, harms), key=lambda harm: harm.is_doubtful, default=None)

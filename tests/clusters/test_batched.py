@@ -113,7 +113,9 @@ def test_a_witness_shows_operands_that_were_overwritten_since(tmp_path):
     assert witnesses(tmp_path / "run.h5", "aten.div.Tensor") == ([[3, 0]], [True, True])
 
 
-@pytest.mark.parametrize("spoil", [lambda x: x.numpy().fill(7), lambda x: x.untyped_storage().resize_(0)])
+@pytest.mark.parametrize(
+    "spoil", [lambda x: torch._C.TensorBase.numpy(x).fill(7), lambda x: x.untyped_storage().resize_(0)]
+)
 def test_an_operand_that_changed_unseen_is_left_out(tmp_path, spoil):
     top, bottom = torch.tensor([1.0, 3.0]), torch.tensor([1.0, 0.0])
     with recorder.Recorder(tmp_path / "run.h5"):

@@ -119,13 +119,14 @@ def test_skip_does_not_repeat_bad_random_numbers_for_ever(path):
 def test_above_catches_a_finite_spike(path):
     step, state = regression()
     with (
-        pytest.raises(recorder.BadStep, match=r"--above 1e\+06") as bad,
+        pytest.raises(recorder.BadStep, match=r"over the limit.*\nnext: nananalyze first-bad \S+$") as bad,
         recorder.watch(step, path, state=state, above=1e6, first_step=100) as run,
     ):
         for size in (1, 2, 1e5):
             run(torch.full((2, 3), size))
     assert (bad.value.step, bad.value.kind) == (102, "large")
     assert analyze("first-bad", path, "--above", 1e6)["culprit"]["step"] == 102
+    assert analyze("first-bad", path) == analyze("first-bad", path, "--above", 1e6)
 
 
 def test_saved_state_resumes_the_run(path):

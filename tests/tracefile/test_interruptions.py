@@ -310,11 +310,20 @@ def test_a_removed_folder_warns_once_and_the_trace_is_rescued(tmp_path, monkeypa
     assert committed_steps(re.search(r"a copy is at (.*)\)", str(warning.message))[1]) == 1
 
 
-def test_a_writer_whose_path_was_taken_finishes_its_own_file_and_says_so(tmp_path):
+def test_a_writer_whose_path_was_taken_follows_its_own_file(tmp_path):
     first = JournalWriter(tmp_path / "run.h5", HEADER)
     write_journal(tmp_path / "run.h5", steps=3)
     write_step(first, 0)
-    with pytest.warns(RuntimeWarning, match="was moved"):
-        first.close()
-    assert first.failed
+    first.close()
+    assert (first.failed, first.path) == (None, tmp_path / "run.h5.1")
     assert (committed_steps(tmp_path / "run.h5.1"), committed_steps(tmp_path / "run.h5")) == (1, 3)
+
+
+def test_a_writer_whose_file_was_moved_elsewhere_finishes_it_and_says_so(tmp_path):
+    writer = JournalWriter(tmp_path / "run.h5", HEADER)
+    (tmp_path / "run.h5").rename(tmp_path / "kept.h5")
+    write_step(writer, 0)
+    with pytest.warns(RuntimeWarning, match="was moved"):
+        writer.close()
+    assert writer.failed
+    assert committed_steps(tmp_path / "kept.h5") == 1

@@ -55,9 +55,9 @@ def test_what_is_no_trace_gets_one_line_with_the_cause(tmp_path, use, make, caus
 
 def test_a_newer_sealed_format_asks_for_an_upgrade(sealed):
     with edit(sealed) as file:
-        file.attrs["version"] = 2
+        file.attrs["version"] = 3
         del file["ops"]
-    with pytest.raises(TraceError, match=r"has trace format 2, .* upgrade"):
+    with pytest.raises(TraceError, match=r"has trace format 3, .* upgrade"):
         TraceFile(sealed)
 
 
@@ -65,10 +65,10 @@ def test_a_newer_sealed_format_asks_for_an_upgrade(sealed):
 def test_a_newer_journal_asks_for_an_upgrade(journal, use):
     data = bytearray(journal.read_bytes())
     for frame in list_frames(journal):
-        struct.pack_into("<H", data, frame.offset + 8, 2)
+        struct.pack_into("<H", data, frame.offset + 8, 3)
         struct.pack_into("<I", data, frame.start - 4, zlib.crc32(data[frame.offset : frame.offset + HEADER_SIZE - 4]))
     journal.write_bytes(data)
-    with pytest.raises(TraceError, match=r"has trace format 2, .* upgrade"):
+    with pytest.raises(TraceError, match=r"has trace format 3, .* upgrade"):
         use(journal)
     assert journal.read_bytes() == data
 

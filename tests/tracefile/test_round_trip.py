@@ -16,7 +16,7 @@ from tests.tracefile.support import HEADER, committed_steps, contents, packed, p
 def test_both_states_hold_what_was_written(journal):
     written = journal.read_bytes()
     with TraceFile(journal) as trace:
-        assert (trace.state, trace.closed, trace.format) == ("unsealed", True, 1)
+        assert (trace.state, trace.closed, trace.format) == ("unsealed", True, 2)
         assert packed(trace, "run_notes").tolist() == [(1, NO_ROW, 11, 4)]
         assert trace.column("run_note_text", "byte").tobytes() == b'{"note": 1}'
         assert trace.column("run_note_data", "byte").tobytes() == b"data"
@@ -34,7 +34,7 @@ def test_both_states_hold_what_was_written(journal):
 
 def test_plain_h5py_opens_a_journal_and_learns_what_it_is(journal):
     with h5py.File(journal) as file:
-        assert (file.attrs["format"], file.attrs["version"], file.attrs["state"]) == (b"nananalyze", 1, b"unsealed")
+        assert (file.attrs["format"], file.attrs["version"], file.attrs["state"]) == (b"nananalyze", 2, b"unsealed")
 
 
 def test_strings_keep_their_ids_and_every_character(tmp_path):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from analyzer.model import Op, Value
+from analyzer.model import Frame, Op, Value
 
 
 class Cause(NamedTuple):
@@ -12,6 +12,16 @@ class Cause(NamedTuple):
     remedy: str | None = None
     zero: str | None = None  # the argument whose zero did it
     huge: bool = False  # whether the size of its operands did it
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """How the program came upon an inf or a nan, other than by training on it."""
+
+    how: str  # a value of `recorder.rules.harm.How`
+    text: str  # "`multinomial` raised on it at sample.py:31"
+    step: int
+    location: Frame | None
 
 
 @dataclass(frozen=True)
@@ -27,15 +37,17 @@ class Source:
     evidence: tuple[str, ...] = ()  # the witness, where its operands came from, how they grew
     absorbed_by: Op | None = None  # of a harmless source
     repeats: int = 1  # how often this call site did the same
+    met: Meeting | None = None  # of a noticed source
 
 
 @dataclass(frozen=True)
 class Harm:
-    role: str  # "loss", "gradient", "parameter", "state" or "buffer"
+    role: str  # "loss", "gradient", "parameter", "state", "buffer", "exception" or "output"
     name: str
     step: int
     rank: int
     value: Value | None
+    met: Meeting | None = None  # None for harm to training
 
 
 @dataclass(frozen=True)
@@ -51,3 +63,6 @@ class FirstBad:
     ops: int
     gaps: tuple[str, ...]
     world_size: int = 1
+    noticed: tuple[Source, ...] = ()  # no harm, but the program read them
+    unseen: tuple[tuple[int, int], ...] = ()  # the first and last of each stretch of steps that the trace lacks
+    above: float | None = None  # as given, or as the run stored it

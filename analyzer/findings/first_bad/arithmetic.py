@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.first_bad.answer import Cause
-from analyzer.findings.first_bad.blame import LOGARITHMS
 from analyzer.findings.first_bad.kernels import kernel_cause
 from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS
 from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF
 from analyzer.findings.first_bad.scene import Scene
 from analyzer.words import number
+from recorder.rules.ops import LOGARITHMS, SPREADS
 
 _DOMAINS = {
     "sqrt": (0, math.inf),
@@ -29,7 +29,6 @@ _MEANS = frozenset(
     " binary_cross_entropy_with_logits nll_loss_forward".split()
 )
 _DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-_SPREADS = ("std", "var", "std_mean", "var_mean")
 _CASTS = ("to_copy", "copy", "to")
 # These have no pole: from finite operands, they give an inf only by overflowing.
 _NO_POLES = frozenset(
@@ -160,7 +159,7 @@ def _too_few(scene: Scene) -> Cause | None:
         )
     count = operand.layout.numel // max(scene.result.layout.numel, 1)
     correction = scene.op.arguments.get("correction")
-    if scene.family in _SPREADS and count <= (1 if correction is None else correction):
+    if scene.family in SPREADS and count <= (1 if correction is None else correction):
         remedy = "pass `correction=0`, or drop batches this small (`drop_last=True`)"
         return Cause("too-few-elements", f"the unbiased spread of {count} element{'s' * (count != 1)}", remedy)
     return None

@@ -2,17 +2,21 @@
 
 from collections import deque
 
-from analyzer.findings.first_bad import lineage
+from analyzer.dtypes import FLOAT_LIMITS
+from analyzer.findings.first_bad import lineage, numbers
 from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.harms import Suspect
 from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS, read_places
 from analyzer.findings.first_bad.onward import serves_as_mask
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, NEG_INF
-from analyzer.model import Op
-from recorder.tracefile.schema import Role
+from analyzer.model import Op, Value
+from recorder.rules import standing
+from recorder.rules.harm import may_hold
+from recorder.rules.ops import COPIES, FILLS_NEW, LOGARITHMS
+from recorder.rules.standing import Standing
+from recorder.tracefile.schema import OpFlag, Role
 
-LOGARITHMS = frozenset({"log", "log2", "log10", "log1p"})
 # These pick among their operands, so they give an inf only when there is nothing else to pick.
 _PICKS = frozenset("logsumexp amax amin max min aminmax topk kthvalue median max_pool2d_with_indices".split())
 _NOBODY: frozenset[Carrier] = frozenset()
@@ -28,16 +32,29 @@ class Blame:
     def for_harm(self, suspect: Suspect, ends: list[Carrier]) -> set[Carrier]:
         """The culprits of a harm whose value `ends` wrote; none if what it holds was intended."""
         blamed = {culprit for end in ends for culprit in self._behind(end)}
-        if suspect.is_kept:
-            return {culprit for culprit in blamed if not _may_be_kept(culprit, suspect)}
+        if suspect.role is not None and suspect.is_kept and (value := suspect.harm.value):
+            pasts = {culprit: _standing(self._flow, culprit, value, ends) for culprit in blamed}
+            role, is_trained = suspect.role, suspect.is_trained
+            return {culprit for culprit, past in pasts.items() if not may_hold(role, past, is_trained=is_trained)}
+        if suspect.role is None:
+            blamed = _of_origins(blamed, suspect.origins)
+            if suspect.harm.role == "output" or (suspect.harm.value and suspect.harm.value.layout.numel > 1):
+                return blamed
         if blamed or not ends:
             return blamed
         # Only intended values reached it, so the fault lies with the op that summed them in.
         carriers = [carrier for carrier in _towards_harm(ends) if carrier.output is not None and carrier.op]
         culprits = sorted(filter(_reduces, carriers), key=lambda carrier: carrier.order)
+        if not culprits and suspect.role is None:
+            return set()
         if not culprits and suspect.role is not Role.RESULT:
             culprits = ends
         return set(culprits[:1] or [end for end in ends if end.upstream])
+
+    def sources_of(self, ends: list[Carrier]) -> list[Carrier]:
+        """Where what `ends` wrote began, intended or not."""
+        blamed = {culprit for end in ends for culprit in self._behind(end)}
+        return sorted(blamed or (each for each in _towards_harm(ends) if each.origin), key=lambda each: each.order)
 
     def forget(self) -> None:
         """Call when the flow has grown."""
@@ -64,6 +81,8 @@ class Blame:
         behind_turn = self._union(turned)
         if behind_turn and self._forward_was_unharmed(carrier):  # so an inf of the forward pass was discarded
             behind_turn = frozenset(each for each in behind_turn if not _is_computed_forward(each))
+        # The sum of two masks is to blame for a row that it hides whole, but not for an overflow that it meets.
+        behind_turn = frozenset(each for each in behind_turn if not _adds_masks(each)) or behind_turn
         if turned and not behind_turn:
             behind_turn = frozenset([carrier])
         is_culprit = carrier.origin is not None and not self._is_intended(carrier)
@@ -105,19 +124,59 @@ def _is_exact_negative(carrier: Carrier) -> bool:
     return carrier.kind == NEG_INF and carrier.origin is Origin.COMPUTED and is_log
 
 
-def _may_be_kept(culprit: Carrier, suspect: Suspect) -> bool:
-    """Whether a parameter, a buffer or a returned tensor may well hold this on purpose."""
-    value = suspect.harm.value
-    if value is None:
-        return False
+def _standing(flow: Flow, culprit: Carrier, kept: Value, ends: list[Carrier]) -> Standing:
+    """Of what a culprit has left in a tensor that is kept."""
+    is_nan = culprit.kind == NAN or (culprit.kind != LARGE and not kept.kinds & ~NAN)
     if culprit.origin is Origin.LITERAL:
-        return suspect.role is not Role.PARAMETER
-    if culprit.origin is Origin.OUTSIDE and culprit.value.storage == value.storage:  # it was there from the start
-        is_frozen = suspect.role is Role.PARAMETER and not suspect.is_trained
-        is_constant = is_frozen or suspect.role in (Role.BUFFER, Role.RESULT)
-        is_untouched = is_constant and culprit.value.version == value.version
-        return is_untouched or (bool(culprit.kind & INF) and not value.kinds & NAN and suspect.role is not Role.STATE)
-    return suspect.harm.role == "loss" and _is_exact_negative(culprit) and not value.kinds & NAN
+        return _python_number(flow, culprit, is_nan)
+    if culprit.origin is Origin.OUTSIDE:
+        is_its_own = culprit.value.storage == kept.storage and (
+            culprit.value.version == kept.version or not kept.kinds & NAN
+        )
+        if is_its_own or _only_copies(path_from(culprit, ends)):
+            return Standing(standing.Origin.LOADED, is_nan)
+    if _adds_masks(culprit) and not kept.kinds & NAN:
+        return Standing(standing.Origin.EXACT, is_nan=False)
+    if _is_exact_negative(culprit) and not kept.kinds & NAN:  # `Blame` has found that it serves as no mask
+        return Standing(standing.Origin.EXACT, is_nan=False, in_model=True)
+    is_scaled = culprit.op is not None and culprit.op.phase != "forward" and _scales_loss(flow, culprit.op)
+    return Standing(standing.Origin.SCALED if is_scaled else standing.Origin.FAULT, is_nan)
+
+
+def _python_number(flow: Flow, culprit: Carrier, is_nan: bool) -> Standing:
+    op = culprit.op
+    assert op is not None
+    step = flow.step_of(op)
+    is_constant = step.trace.file.format == 1 or numbers.is_constant(step, op, culprit.kind)
+    is_padding = "moves" in op.operator.traits or op.operator.family in FILLS_NEW
+    return standing.from_python(is_nan=is_nan, is_constant=is_constant, is_padding=is_padding)
+
+
+def _adds_masks(carrier: Carrier) -> bool:
+    """Whether it is the -inf that two finite masks overflow to."""
+    op, limits = carrier.op, FLOAT_LIMITS.get(carrier.value.dtype)
+    if (
+        op is None
+        or limits is None
+        or (op.operator.family, carrier.kind, carrier.origin) != ("add", NEG_INF, Origin.COMPUTED)
+    ):
+        return False
+    return sum(standing.is_finite_mask(each.summary.min, limits.max) for each in op.inputs if each.summary) == 2
+
+
+def _scales_loss(flow: Flow, op: Op) -> bool:
+    return bool((flow.step_of(op).column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any())
+
+
+def _only_copies(path: list[Carrier]) -> bool:
+    return all(each.op and each.op.operator.family in COPIES for each in path if each.output is not None)
+
+
+def _of_origins(blamed: set[Carrier], origins: frozenset[standing.Origin]) -> set[Carrier]:
+    """Leaves out a placeholder or a missing label that lies beside what made a meeting harm."""
+    is_data = not origins.isdisjoint({standing.Origin.LITERAL, standing.Origin.LOADED, standing.Origin.INPUT})
+    computed = {each for each in blamed if each.origin not in (Origin.LITERAL, Origin.OUTSIDE)}
+    return blamed if is_data or not computed else computed
 
 
 def _reduces(carrier: Carrier) -> bool:

@@ -1,6 +1,7 @@
 """Walks back from a bad value to where it began, and keeps the graph of what it passed."""
 
 import heapq
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
@@ -11,13 +12,17 @@ from analyzer.findings.first_bad import numbers
 from analyzer.findings.first_bad.backward import forward_op_of, recomputed_from
 from analyzer.findings.first_bad.collectives import Collectives
 from analyzer.findings.first_bad.masks import Mask, both, is_empty, positions, read_places
+from analyzer.findings.first_bad.meetings import births_behind, value_at
 from analyzer.findings.first_bad.operands import bad_scalars, explain
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, each_kind, kinds_of
 from analyzer.findings.first_bad.writers import Write, Writers
 from analyzer.model import Op, Value
 from analyzer.run import Run
 from analyzer.step import Step
+from recorder.rules import ops
 from recorder.tracefile.schema import OperandFlag, OpFlag, ValueFlag
+
+_MAX_BYTE_MOVES = 64
 
 
 class Origin(Enum):
@@ -89,7 +94,17 @@ class Flow:
                 found.append(self._carrier(self._first_run_of(write), kind, elements))
         # Without positions, elements that no op wrote are suspects only if no write holds the kind.
         if not found or (unwritten and mask is not None):
-            found.append(self._unmade(rank, value, kind, reader, unwritten or Origin.OUTSIDE))
+            earlier = self._across_lost_steps(rank, value, kind) if unwritten is Origin.LOST else []
+            found += earlier or [self._unmade(rank, value, kind, reader, unwritten or Origin.OUTSIDE)]
+        return found
+
+    def _across_lost_steps(self, rank: int, value: Value, kind: int) -> list[Carrier]:
+        trace, found = self.run.trace(rank), []
+        for birth in births_behind(trace.step(value.step), value, is_nan=kind == NAN):
+            if (born := value_at(trace, birth)) is not None:
+                reader = trace.step(born.step).op(birth["op"]) if birth["op"] >= 0 else None
+                for own_kind in each_kind(kinds_of(born, self.above) & (NAN if birth["is_nan"] else INF)):
+                    found += self._behind(rank, born, own_kind, None, reader)
         return found
 
     def _first_run_of(self, write: Write) -> Write:
@@ -98,10 +113,30 @@ class Flow:
 
     def _may_hold(self, write: Write, value: Value, kind: int, elements: Mask) -> bool:
         made = write.value
-        if made.summary is None or made.dtype != value.dtype:
-            return made.summary is None or bool(kinds_of(made, self.above))
+        if made.summary is None or not _is_float(made):
+            return made.summary is None or (kind != LARGE and self._was_float(write))
+        if made.dtype != value.dtype:
+            return bool(kinds_of(made, self.above))
         held = positions(self.step_of(write.op), made, kind)
         return bool(kinds_of(made, self.above) & kind) and not is_empty(both(elements, held))
+
+    def _was_float(self, write: Write) -> bool:
+        """Whether it moved the bytes of floats that held an inf or a nan."""
+        pending, seen = [write], {write}
+        while pending and len(seen) < _MAX_BYTE_MOVES:
+            for earlier in self._byte_sources(pending.pop()):
+                if earlier.value.kinds:
+                    return True
+                if earlier not in seen:
+                    seen.add(earlier)
+                    pending.append(earlier)
+        return False
+
+    def _byte_sources(self, write: Write) -> Iterator[Write]:
+        op = write.op
+        for value in (op.inputs[place] for place in read_places(op) if _moves_bytes(op)):
+            writes = self.writers[op.rank].of(value, None) if value.dtype == write.value.dtype else ()
+            yield from (earlier for earlier, _ in writes if isinstance(earlier, Write))
 
     def _carrier(self, write: Write, kind: int, mask: Mask) -> Carrier:
         op = write.op
@@ -144,7 +179,7 @@ class Flow:
         """For a tensor made of Python or NumPy data, as in `torch.tensor(inf)` or `x[i] = -inf`."""
         if lifted.inputs[0].layout.numel == 1:
             return None if self._follow_number(carrier, lifted, carrier.kind) else Origin.LITERAL
-        if numbers.spells_out(lifted, carrier.kind):
+        if numbers.is_constant(self.step_of(lifted), lifted, carrier.kind):
             return Origin.LITERAL
         source = numbers.array_behind(self.step_of(lifted), lifted, carrier.kind)
         return None if self._follow_round_trip(carrier, lifted, source) else otherwise
@@ -154,6 +189,9 @@ class Flow:
         assert op is not None and output is not None
         if "collective" in op.operator.traits and op.operator.family != "wait_tensor":
             self._explore_collective(carrier, op)
+            return
+        if not _is_float(carrier.value) and _moves_bytes(op):
+            self._explore_bytes(carrier, Write(op, output))
             return
         explanation = explain(self.step_of(op), op, output, kind, carrier.mask, self.above)
         for place, operand_kind, elements in explanation.followed:
@@ -166,6 +204,12 @@ class Flow:
         elif (explanation.is_born and not came_back) or not (carrier.upstream or explanation.is_absent):
             is_literal = scalars & (NAN if kind == NAN else scalars) and (kind != LARGE or _only_places(op))
             carrier.origin, carrier.born_at = Origin.LITERAL if is_literal else Origin.COMPUTED, explanation.born_at
+
+    def _explore_bytes(self, carrier: Carrier, write: Write) -> None:
+        """Summaries of bytes show no inf or nan, so they are followed until they are floats again."""
+        for earlier in self._byte_sources(write):
+            if earlier.value.kinds & carrier.kind or (not _is_float(earlier.value) and self._was_float(earlier)):
+                carrier.upstream[self._carrier(earlier, carrier.kind, None)] = None
 
     def _follow_number(self, carrier: Carrier, op: Op, kind: int) -> bool:
         source = numbers.number_behind(self.run.trace(op.rank), op, kind, self.above)
@@ -189,6 +233,15 @@ class Flow:
             if carrier.upstream:
                 return
         carrier.origin, carrier.missing_ranks = Origin.LOST if missing else Origin.COMPUTED, tuple(missing)
+
+
+def _is_float(value: Value) -> bool:
+    return "int" not in value.dtype and value.dtype != "bool"
+
+
+def _moves_bytes(op: Op) -> bool:
+    is_move = "moves" in op.operator.traits or op.operator.family in ops.COPIES
+    return is_move and not any(_is_float(op.inputs[place]) for place in read_places(op))
 
 
 def _only_places(op: Op) -> bool:

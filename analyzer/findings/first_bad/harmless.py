@@ -8,11 +8,11 @@ from analyzer.findings.first_bad.backward import recomputed_from
 from analyzer.findings.first_bad.blame import everything_behind
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin, lifted_by
 from analyzer.findings.first_bad.masks import read_places
-from analyzer.findings.first_bad.numbers import number_behind, spells_out
+from analyzer.findings.first_bad.numbers import is_constant, number_behind
 from analyzer.findings.first_bad.onward import absorber
 from analyzer.findings.first_bad.operands import bad_scalars
 from analyzer.findings.first_bad.scan import INF, NAN, Stretch, each_kind, kinds_of
-from analyzer.findings.first_bad.sources import describe
+from analyzer.findings.first_bad.sources import describe_innocent
 from analyzer.model import Frame, Op, Value
 from recorder.tracefile.schema import OpFlag, ValueFlag
 
@@ -41,9 +41,12 @@ class Harmless:
                 self._counts[site] += count
                 self._first.setdefault(site, (op, only_reads))
 
-    def sources(self, culprits: list[Carrier]) -> tuple[Source, ...]:
-        """Leaves out what the culprits were made from, and what came of them."""
-        involved = everything_behind(culprits)
+    def repeats(self, op: Op) -> int:
+        return max(self._counts[(*site_of(op), False)], 1)
+
+    def sources(self, culprits: list[Carrier], noticed: list[Carrier]) -> tuple[Source, ...]:
+        """Leaves out what the program read, what the culprits were made from, and what came of them."""
+        involved = [*everything_behind(culprits), *noticed]
         sites = {site_of(carrier.op) for carrier in involved if carrier.op and carrier.output is not None}
         storages = {carrier.value.storage for carrier in involved}
         storages |= {carrier.value.storage for carrier in self._flow.carriers.values() if carrier.came_back}
@@ -69,14 +72,12 @@ class Harmless:
         return any(kinds_of(op.inputs[place], self._flow.above) for place in read_places(op))
 
     def _source(self, carrier: Carrier, op: Op) -> Source | None:
-        source = describe(self._flow, carrier)
+        source = describe_innocent(self._flow, carrier)
         if source.cause == "unknown" and self._reads_bad(op):  # it only passed another source's inf on
             return None
-        if carrier.origin is Origin.OUTSIDE:  # not "broken": it did no harm
-            source = replace(source, cause="outside", explanation=f"{source.kind} from outside the recording")
         after = op.index + (carrier.output is not None)
         absorbed_by = absorber(self._flow.step_of(op), carrier.value, after, self._flow.above)
-        return replace(source, absorbed_by=absorbed_by, remedy=None)
+        return replace(source, absorbed_by=absorbed_by)
 
     def _took_item(self, op: Op) -> bool:
         kinds = each_kind(bad_scalars(op, None))
@@ -99,5 +100,7 @@ class Harmless:
     def _reading(self, op: Op, value: Value) -> Carrier:
         kind = each_kind(kinds_of(value, self._flow.above))[0]
         lifted = lifted_by(self._flow.step_of(op), value)
-        is_literal = lifted is not None and (value.layout.numel == 1 or spells_out(lifted, kind))
+        is_literal = lifted is not None and (
+            value.layout.numel == 1 or is_constant(self._flow.step_of(lifted), lifted, kind)
+        )
         return Carrier(op, value, kind, None, origin=Origin.LITERAL if is_literal else Origin.OUTSIDE)

@@ -7,10 +7,13 @@ from itertools import groupby
 import numpy as np
 
 from analyzer.findings.first_bad.answer import Harm
+from analyzer.findings.first_bad.meetings import Encounter, encounters
 from analyzer.findings.first_bad.scan import LARGE, Stretch, kinds_of
 from analyzer.model import Mark, Op, Value
 from analyzer.step import Step
 from analyzer.trace import Trace
+from recorder.rules import harm as rules
+from recorder.rules.standing import Origin
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
 _ROLE_NAMES = {Role.ROOT: "loss", Role.RESULT: "loss"}
@@ -20,17 +23,18 @@ _MENDS = frozenset("nan_to_num clamp clamp_min clamp_max masked_fill index_put".
 @dataclass(frozen=True)
 class Suspect:
     harm: Harm
-    role: Role
+    role: Role | None  # None for what the program met outside training
     position: int
     last_scale: float | None = None  # set when a gradient scaler skips this update and every later one
     in_skipped_step: bool = False  # a loss or result, which may be computed from scaled gradients
     is_trained: bool = True
+    origins: frozenset[Origin] = frozenset()  # of what made a meeting harm
 
     @property
     def is_kept(self) -> bool:
         """Whether it is a place where an inf may be kept on purpose, unlike a loss or a gradient."""
-        is_scalar = self.harm.value is None or self.harm.value.layout.numel == 1
-        return self.role is not Role.GRADIENT and not (self.harm.role == "loss" and is_scalar)
+        numel = self.harm.value.layout.numel if self.harm.value else 1
+        return self.role is not None and not rules.must_be_finite(self.role, numel)
 
 
 class Harms:
@@ -41,10 +45,11 @@ class Harms:
         self._recovered_at = -1
         self._final_scale: float | None = None
         self.skipped_steps: set[int] = set()
+        self.noticed: list[Encounter] = []
 
     def excuse(self, suspect: Suspect) -> None:
         """An intended inf stays where it is kept, so it need not be traced again in each step."""
-        if suspect.is_kept and suspect.harm.value:
+        if suspect.role is not None and suspect.is_kept and suspect.harm.value:
             self._excused.add(self._signature(suspect.role, suspect.harm.name, suspect.harm.value))
 
     def _signature(self, role: Role, name: str, value: Value) -> tuple[object, ...]:
@@ -53,14 +58,31 @@ class Harms:
 
     def by_step(self, stretch: Stretch) -> Iterator[list[Suspect]]:
         marks = {step: [row for _, row in rows] for step, rows in groupby(stretch.bad_marks(), lambda mark: mark[0])}
-        for number in sorted({*marks, *stretch.steps_with_notes("result")}):
+        for number in sorted({*marks, *stretch.steps_with_notes("result"), *stretch.steps_with_notes("meeting")}):
             step = self._trace.step(number)
             suspects = [suspect for row in marks.get(number, ()) if (suspect := self._judge(step, step.mark(row), row))]
             suspects += self._returned_numbers(step)
+            met = list(self._met(step))
+            suspects = [each for each in suspects if each.role is not Role.RESULT or self._is_loss(step, each, met)]
             if any(note.facts["skipped"] for note in step.notes("scaler")):
                 suspects = [replace(each, in_skipped_step=each.role in _ROLE_NAMES) for each in suspects]
-            if suspects:
+            if suspects := suspects + met:
                 yield sorted(suspects, key=lambda suspect: suspect.position)
+
+    def _met(self, step: Step) -> Iterator[Suspect]:
+        for each in encounters(step):
+            if each.role is None:
+                self.noticed.append(each)
+            else:
+                name = "loss" if each.role == "loss" else each.name or each.meeting.how
+                harm = Harm(each.role, name, step.number, self._trace.rank, each.value, each.meeting)
+                yield Suspect(harm, None, each.position, origins=each.origins)
+
+    def _is_loss(self, step: Step, result: Suspect, met: list[Suspect]) -> bool:
+        """Format 1 does not say whether reading a result is harm, so there each may be."""
+        name, ran_backward = result.harm.name, bool((step.column("marks", "role") == Role.ROOT).any())
+        is_harm_to_read = name == rules.LOSS or bool(met) or self._trace.file.format == 1
+        return rules.result_may_be_loss(name, ran_backward=ran_backward) and is_harm_to_read
 
     def _returned_numbers(self, step: Step) -> Iterator[Suspect]:
         for note in step.notes("result"):

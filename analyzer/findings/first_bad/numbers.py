@@ -1,6 +1,5 @@
 """Tells a literal inf from one that left a tensor, through `.item()`, `.tolist()` or `.numpy()`, and came back."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
@@ -17,20 +16,18 @@ from recorder.tracefile.schema import OperandFlag, ValueFlag
 _STEPS_SEARCHED = 16
 _VALUES_SEARCHED = 64
 _ITEM_FAMILIES = ("local_scalar_dense", "item")
-_SPELLS_INF = re.compile(r"(?<![a-z])(inf|infinity|infty|ninf|neginf)(?![a-z])", re.IGNORECASE)
-_SPELLS_NAN = re.compile(r"(?<![a-z])nan(?![a-z])", re.IGNORECASE)
 
 
-def spells_out(op: Op, kind: int) -> bool:
-    """Whether the op's own line, or the user's, has the word in it."""
-    pattern = _SPELLS_NAN if kind == NAN else _SPELLS_INF
-    return any(pattern.search(frame.code) for frame in (*op.stack[-1:], op.location) if frame)
+def is_constant(step: Step, op: Op, kind: int) -> bool:
+    """Whether the op's line passes such a number in as a constant."""
+    numbers = (float(number) for note in step.notes("constant", op.index) for number in note.facts["numbers"])
+    return any(np.isnan(number) == (kind == NAN) for number in numbers)
 
 
 def number_behind(trace: Trace, op: Op, kind: int, above: float | None) -> Value | None:
     """The tensor that can have given the op a Python number of this kind."""
     is_fill = "moves" in op.operator.traits and op.operator.family != "index_put"
-    if kind != LARGE and (spells_out(op, kind) or (is_fill and kind != NAN)):
+    if kind != LARGE and (is_constant(trace.step(op.step), op, kind) or (is_fill and kind != NAN)):
         return None
     if item := _latest_item(trace, op, kind, above):
         return None if _was_constant(trace, op, item) else item.inputs[0]

@@ -73,6 +73,20 @@ class Stretch:
             return []
         return self.locate("marks", np.flatnonzero(self.kinds[self._values_in("marks", "value")]))
 
+    def unmeasured_marks(self, roles: tuple[int, ...]) -> list[tuple[int, int]]:
+        """The first mark of each role and layout whose value has no summary."""
+        is_measured = np.zeros(int(np.ptp(self._starts["values"])) + 1, dtype=bool)
+        is_measured[self._values_in("summaries", "value")] = True
+        values, marked_as = self._values_in("marks", "value"), self.column("marks", "role")
+        rows = np.flatnonzero(~is_measured[values] & (values != NO_ROW) & np.isin(marked_as, roles))
+        if not len(rows):
+            return []
+        rows = rows[~is_measured[self._values_in("values", "like")[values[rows]]]]
+        sorts = np.stack(
+            [marked_as[rows], *(self.column("values", name)[values[rows]] for name in ("layout", "flags"))]
+        )
+        return self.locate("marks", np.sort(rows[np.unique(sorts, axis=1, return_index=True)[1]]))
+
     def steps_with_notes(self, kind: str) -> list[int]:
         kinds = self.column("notes", "kind")
         wanted = [known for known in np.unique(kinds).tolist() if self._trace.texts.name(known) == kind]

@@ -3,17 +3,21 @@
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from analyzer.findings.first_bad.answer import FirstBad, Harm, Source
+from analyzer.findings.first_bad import coverage
+from analyzer.findings.first_bad.answer import FirstBad, Harm, Meeting, Source
 from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.blame import Blame, path_from
 from analyzer.findings.first_bad.flow import Carrier, Flow
 from analyzer.findings.first_bad.harmless import Harmless, site_of
 from analyzer.findings.first_bad.harms import Harms, Suspect
 from analyzer.findings.first_bad.scan import INF, NAN, stretches
-from analyzer.findings.first_bad.sources import describe
+from analyzer.findings.first_bad.sources import describe, describe_innocent
+from analyzer.model import Value
 from analyzer.run import Run
 from analyzer.trace import NO_OPS, Progress
 from analyzer.words import counted, op_at
+from recorder.rules.harm import lower_scale_is_left
+from recorder.rules.wording import SUBJECTS
 from recorder.tracefile.schema import Role
 
 # After the first harm, later ones are followed for this long: one of them may have an earlier source.
@@ -22,6 +26,8 @@ _LATER_STEPS = 32
 _SCALE_DEPENDENT = ("overflow", "cast-overflow", "unknown", "compiled-region")
 _UPDATED = (Role.PARAMETER, Role.STATE)  # a state is named like "exp_avg of head.weight"
 _MAX_OTHERS = 50
+_MAX_NOTICED = 200
+_MAX_MESSAGE = 160
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class _Search:
         self.harmless = Harmless(self.flow)
         self.cases: list[_Case] = []
         self.skipped_steps: set[int] = set()
+        self.noticed: dict[Carrier, Meeting] = {}
+        self.gaps: dict[str, str] = {}
         self._blame = Blame(self.flow)
         self._progress = progress
         self._first_bad_step = 1 << 62
@@ -53,12 +61,21 @@ class _Search:
                     break
                 self._follow_step(harms, suspects)
             self.harmless.collect(rank, stretch, self._first_bad_step)
+            self.gaps = coverage.unmeasured(trace, stretch) | self.gaps
             self._ops_scanned += stretch.op_count
             if self._progress:
                 self._progress(self._ops_scanned, self.flow.run.op_count)
             if is_done:
                 break
         self.skipped_steps |= harms.skipped_steps
+        for each in harms.noticed[:_MAX_NOTICED]:
+            self._notice(each.meeting, each.value, rank)
+
+    def _notice(self, meeting: Meeting, value: Value | None, rank: int) -> None:
+        ends = self.flow.trace_back({value: rank})[value] if value else []
+        self._blame.forget()
+        for source in self._blame.sources_of(ends):
+            self.noticed.setdefault(source, meeting)
 
     def _has_seen_enough(self, step: int) -> bool:
         is_spent = len(self.flow.carriers) > self._carriers_allowed or step > self._first_bad_step + _LATER_STEPS
@@ -79,10 +96,12 @@ class _Search:
         for suspect in suspects:
             own_ends = ends[suspect.harm.value] if suspect.harm.value else []
             culprits = self._blame.for_harm(suspect, own_ends)
-            if suspect.in_skipped_step or (suspect.last_scale is not None and suspect.last_scale > 1):
+            if suspect.in_skipped_step or (suspect.last_scale is not None and lower_scale_is_left(suspect.last_scale)):
                 culprits = {culprit for culprit in culprits if not self._lower_scale_may_cure(culprit)}
             if not culprits and own_ends:
                 harms.excuse(suspect)
+                if suspect.harm.met:  # element by element, it turns out to have been intended
+                    self._notice(suspect.harm.met, suspect.harm.value, suspect.harm.rank)
                 continue
             self.cases.append(_Case(suspect, own_ends, culprits))
             if suspect.harm.step <= self._first_bad_step:
@@ -96,24 +115,30 @@ class _Search:
 
 
 def first_bad(run: Run, above: float | None = None, progress: Progress | None = None) -> FirstBad:
-    """With `above`, finite magnitudes over it count as bad too."""
+    """With `above`, finite magnitudes over it count as bad too. A run that went over its own limit has stored it."""
+    limits = (note.facts["above"] for trace in run.traces.values() for note in trace.notes("limit"))
+    above = above or next(limits, None)
     search = _Search(run, above, progress)
     for rank in run.traces:
         search.scan(rank)
     cases = sorted(search.cases, key=lambda case: (case.suspect.harm.step, case.suspect.position))
     culprits = sorted({culprit for case in cases for culprit in case.culprits if culprit.op}, key=_earliest_first)
+    gaps, unseen = (*run.gaps, *dict.fromkeys(search.gaps.values())), coverage.unseen_steps(run.trace())
     answer = FirstBad(
-        verdict="inconclusive" if run.gaps else "clean",
+        verdict="inconclusive" if gaps else "clean",
         culprit=None,
         harm=None,
         path=(),
         others=(),
-        harmless=search.harmless.sources(culprits),
-        remarks=_run_remarks(run, search.skipped_steps),
+        harmless=search.harmless.sources(culprits, list(search.noticed)),
+        remarks=(*_run_remarks(run, search.skipped_steps), *coverage.remarks(run.trace(), unseen, is_bad=bool(cases))),
         steps=run.trace().step_count,
         ops=run.op_count,
-        gaps=run.gaps,
+        gaps=gaps,
         world_size=run.world_size,
+        noticed=_noticed(search, culprits),
+        unseen=unseen,
+        above=above,
     )
     if culprits:
         return _with_culprit(answer, search.flow, cases, culprits)
@@ -126,10 +151,25 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
                 answer, verdict="bad", harm=Harm(facts["role"], facts["name"], facts["step"], trace.rank, None)
             )
     watched = [step for note in run.trace().notes("history") for step in note.facts["steps"]]
-    if watched and not run.op_count and all(gap.endswith(NO_OPS) for gap in run.gaps):
-        remark = f"`watch` checked every step up to {max(watched)} and found none bad, so it recorded none"
-        return replace(answer, verdict="clean", gaps=(), remarks=(remark, *answer.remarks))
+    if watched:
+        remark = f"`watch` checked every step up to {max(watched)} and found none bad"
+        remark += ", so it recorded none" * (not run.op_count) + "; it does not see what runs between its calls"
+        gaps = tuple(gap for gap in gaps if not gap.endswith(NO_OPS))
+        return replace(
+            answer, verdict="inconclusive" if gaps else "clean", gaps=gaps, remarks=(remark, *answer.remarks)
+        )
     return answer
+
+
+def _noticed(search: _Search, culprits: list[Carrier]) -> tuple[Source, ...]:
+    """One for each call site. What is harm too is left to the rest of the answer."""
+    found: dict[object, Source] = {}
+    harmful = {site_of(culprit.op) for culprit in culprits if culprit.op}
+    for carrier, meeting in search.noticed.items():
+        if carrier.op and (site := site_of(carrier.op)) not in found and site not in harmful:
+            source = describe_innocent(search.flow, carrier)
+            found[site] = replace(source, met=meeting, repeats=search.harmless.repeats(carrier.op))
+    return tuple(found.values())
 
 
 def _earliest_first(carrier: Carrier) -> tuple[object, ...]:
@@ -140,6 +180,7 @@ def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: li
     first = culprits[0]
     own_cases = [case for case in cases if first in case.culprits]
     own_cases = [case for case in own_cases if not _is_the_source_itself(case, first)] or own_cases
+    own_cases.sort(key=_most_telling_first)
     path = path_from(first, own_cases[0].ends)
     ops = tuple(op for op, _ in groupby(carrier.op for carrier in path if carrier.op))
     source = describe(flow, first, in_depth=True)
@@ -159,10 +200,21 @@ def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: li
     )
 
 
+def _most_telling_first(case: _Case) -> tuple[int, int]:
+    """Within a step: harm to training, then an exception, a loss that was not trained on, and an output."""
+    harm = case.suspect.harm
+    return harm.step, 0 if harm.met is None else 1 if harm.role == "exception" else 2 if harm.role == "loss" else 3
+
+
 def _is_the_source_itself(case: _Case, culprit: Carrier) -> bool:
     """A broken parameter is a harm in itself, but what it did to the loss says more."""
     value = case.suspect.harm.value
-    return culprit.output is None and value is not None and value.storage == culprit.value.storage
+    return (
+        culprit.output is None
+        and case.suspect.role is not None
+        and value is not None
+        and value.storage == culprit.value.storage
+    )
 
 
 def _onward_lines(flow: Flow, path: list[Carrier], cases: list[_Case], source: Source, distance: int) -> list[str]:
@@ -173,6 +225,9 @@ def _onward_lines(flow: Flow, path: list[Carrier], cases: list[_Case], source: S
         lines.append(f"it turned into nan in {op_at(turn)}")
     if not _is_the_source_itself(cases[0], path[0]):
         lines.append(_reach(flow, cases, distance, source))
+    endings = (case.suspect.harm.met for case in cases[1:] if case.suspect.harm.role == "exception")
+    if suspect.harm.role != "exception" and (ending := next(endings, None)):
+        lines.append(f"then {ending.text}" + (f", in step {ending.step}" if ending.step != suspect.harm.step else ""))
     was_hidden = source.op.node is None and path[0].kind == NAN and suspect.role is Role.GRADIENT
     if was_hidden and source.op.step == suspect.harm.step and loss_is_finite(flow.step_of(source.op)):
         lines.append("the loss is finite, but masking a nan afterwards does not keep it out of the gradients")
@@ -194,10 +249,13 @@ def _reach(flow: Flow, cases: list[_Case], distance: int, source: Source) -> str
         "gradient": f"the gradient of `{harm.name}`",
         "state": f"the optimizer's `{harm.name}`",
     }
-    line = f"reached {targets.get(harm.role, f'the {harm.role} `{harm.name}`')}"
+    target = SUBJECTS[harm.role] if harm.met else targets.get(harm.role, f"the {harm.role} `{harm.name}`")
+    line = "reached " + ("an exception" if harm.role == "exception" else target)
     line += f" {counted(distance, 'op')} later" if distance else " at once"
     line += f", in step {harm.step}" if harm.step != source.op.step else ""
     line += f", on rank {harm.rank}" if harm.rank != source.op.rank else ""
+    if harm.met:
+        return f"{line}: {harm.met.text}"
     alike = [
         case.suspect.harm
         for case in cases
@@ -218,7 +276,8 @@ def _run_remarks(run: Run, skipped_steps: set[int]) -> tuple[str, ...]:
             f"the gradient scaler skipped {counted(len(skipped_steps), 'step')} with inf or nan in scaled values"
         )
     raised = (trace.exception for trace in run.traces.values())
-    remarks += [
-        "step {step} raised {type}: {message}".format(**each) for each in raised if each and each["type"] != "BadStep"
-    ]
+    for each in (each for each in raised if each and each["type"] != "BadStep"):
+        first_line = each["message"].partition("\n")[0]
+        is_cut = len(first_line) > _MAX_MESSAGE or first_line != each["message"]
+        remarks.append(f"step {each['step']} raised {each['type']}: {first_line[:_MAX_MESSAGE]}{' ...' * is_cut}")
     return tuple(dict.fromkeys(remark.removesuffix(": ") for remark in remarks))

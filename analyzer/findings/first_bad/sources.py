@@ -9,20 +9,22 @@ from analyzer.findings.first_bad.answer import Cause, Source
 from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
 from analyzer.findings.first_bad.backward import forward_op_of, loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
+from analyzer.findings.first_bad.meetings import births_behind
 from analyzer.findings.first_bad.onward import is_attention
 from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
 from analyzer.findings.first_bad.scene import Scene, scene_of
-from analyzer.model import Op, Value
+from analyzer.model import Mark, Op, Value, own_frame
 from analyzer.saved import saved_array
 from analyzer.step import Step
-from analyzer.words import contents, form, number, op_at
+from analyzer.words import contents, form, number, op_at, place
+from recorder.rules.ops import COPIES
 from recorder.tracefile.schema import Kind, OpFlag, Role
 
 _SYMBOLS = {"div": "/", "mul": "*", "add": "+", "sub": "-", "pow": "**"}
 _AT_A_POLE = ("zero-over-zero", "division-by-zero", "log-of-zero", "zero-times-inf")
 _STEEP_NODES = ("Sqrt", "Pow", "Acos", "Asin", "Atan2", "Std", "Hypot", "Norm", "LinalgVectorNorm", "Cdist")
 _EIGEN_NODES = ("LinalgEig", "LinalgSvd")
-_HELD_ROLES = {Role.PARAMETER: "parameter", Role.BUFFER: "buffer", Role.STATE: "state"}
+_HELD_ROLES = (Role.PARAMETER, Role.BUFFER, Role.STATE)
 
 
 def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
@@ -43,10 +45,19 @@ def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
     return Source(op, kind, carrier.value, cause.slug, cause.explanation, cause.remedy, tuple(evidence))
 
 
-def _held_role(step: Step, value: Value) -> str | None:
+def describe_innocent(flow: Flow, carrier: Carrier) -> Source:
+    """What did no harm is not called broken, and needs no remedy."""
+    source = replace(describe(flow, carrier), remedy=None)
+    if carrier.origin is Origin.OUTSIDE:
+        return replace(source, cause="outside", explanation=f"{source.kind} from outside the recording")
+    return source
+
+
+def _holder(step: Step, value: Value) -> Mark | None:
+    """The mark that makes its storage a parameter, a buffer or optimizer state."""
     storages = np.append(step.column("values", "storage"), -1)[step.column("marks", "value")]
-    roles = step.column("marks", "role")[storages == value.storage].tolist()
-    return next((name for role, name in _HELD_ROLES.items() if role in roles), None)
+    marks = [step.mark(row) for row in np.flatnonzero(storages == value.storage).tolist()]
+    return next((mark for role in _HELD_ROLES for mark in marks if mark.role is role), None)
 
 
 def _unmade_cause(step: Step, carrier: Carrier) -> Cause:
@@ -75,13 +86,22 @@ def _unmade_cause(step: Step, carrier: Carrier) -> Cause:
 
 def _outside_cause(step: Step, carrier: Carrier) -> Cause:
     kind, value, trace = KIND_NAMES[carrier.kind], carrier.value, step.trace
-    role = _held_role(step, value)
+    holder, reader = _holder(step, value), carrier.op
+    role = holder and holder.role.name.lower()
+    is_copied = reader and reader.outputs and reader.operator.family in COPIES and carrier.origin is Origin.OUTSIDE
+    if reader and is_copied and not holder and (loaded := _holder(step, reader.outputs[0])):  # as by `load_state_dict`
+        role, remedy = loaded.role.name.lower(), "check the checkpoint, or whatever else this line copies from"
+        return Cause(f"broken-{role}", f"the {role} `{loaded.name}` was loaded with {kind} in it", remedy)
     follows_a_gap = not trace.has_step(step.number - 1) and step.number > trace.setup.get("options", {}).get(
         "first_step", 0
     )
     if carrier.origin is Origin.LOST or (role and follows_a_gap):
         remedy = 'record the earlier steps too: raise `keep_last`, widen the step window, or use `on_bad="raise"`'
-        return Cause("not-recorded", f"{lineage.describe(value)} went bad in a step that was not kept", remedy)
+        explanation = f"{lineage.describe(value)} went bad in a step that was not kept"
+        for birth in births_behind(step, value, is_nan=carrier.kind == NAN)[:1]:
+            op, line = trace.texts.operator(birth["operator"]), own_frame(trace.texts.stack(birth["stack"]))
+            explanation += f": step {birth['step']}" + (f", in `{op.short_name}` at {place(line)}" if line else "")
+        return Cause("not-recorded", explanation, remedy)
     if role and value.version == 0:
         remedy = "check the checkpoint or initialisation that it came from, or start recording earlier"
         return Cause(f"broken-{role}", f"the {role} {lineage.describe(value)} was already broken", remedy)

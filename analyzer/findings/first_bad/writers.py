@@ -103,7 +103,9 @@ class Writers:
 def _extent(value: Value) -> tuple[int, int]:
     """The first byte of the value in its storage, and the byte after its last."""
     layout = value.layout
-    reach = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides or (), strict=False))
+    if layout.strides is None:  # a sparse tensor is all of the storage of its values
+        return 0, 1 << 62
+    reach = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
     return value.offset * layout.itemsize, (value.offset + (reach + 1 if layout.numel else 0)) * layout.itemsize
 
 

@@ -135,7 +135,7 @@ def _harm_box(harm: Harm, step: Step) -> Box:
     titles = {"loss": "the loss", "gradient": f"gradient of {harm.name}", "state": f"optimizer state {harm.name}"}
     elsewhere = [f"in step {harm.step}"] * (harm.step != step.number)
     elsewhere += [f"on rank {harm.rank}"] * (harm.rank != step.trace.rank)
-    title = titles.get(harm.role, f"{harm.role} {harm.name}")
+    title = harm.met.text.replace("`", "") if harm.met else titles.get(harm.role, f"{harm.role} {harm.name}")
     return Box("harm", title, "carries", remark=" ".join(["harm", *elsewhere]), value=harm.value, size=0)
 
 

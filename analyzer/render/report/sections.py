@@ -22,9 +22,12 @@ def finding(report: Report, budget: Budget) -> list[Block]:
         blocks += [paragraph(fact, "fact") for fact in budget.first(culprit.evidence, 20, "facts", "first-bad")]
     elif found.harm:
         what = "the loss" if found.harm.role == "loss" else f"{found.harm.role} `{found.harm.name}`"
+        what = f"a value ({found.harm.met.text})" if found.harm.met else what
         blocks.append(paragraph(f"{what} went bad in step {found.harm.step}, but no source was found", "lead"))
     elif found.verdict == "clean":
-        blocks.append(paragraph("no inf or nan reached a loss, gradient, parameter, optimizer state or buffer", "lead"))
+        blocks.append(
+            paragraph("no inf or nan reached a loss, gradient, parameter, optimizer state, buffer or output", "lead")
+        )
     blocks += [paragraph(remark, "fact") for remark in budget.first(found.remarks, 20, "remarks", "first-bad")]
     if culprit and culprit.remedy:
         blocks.append(paragraph(culprit.remedy, "help", "help"))
@@ -34,16 +37,21 @@ def finding(report: Report, budget: Budget) -> list[Block]:
     )
     blocks += table("Path from culprit to harm", ("id", "op", "line", "module"), path, closed=True)
     blocks += _sources("Other harmful sources", found.others, budget)
+    blocks += _sources("Read by the program, but no harm", found.noticed, budget, closed=found.verdict == "bad")
     blocks += _sources("Harmless inf and nan", found.harmless, budget)
     return blocks
 
 
-def _sources(title: str, sources: Sequence[Source], budget: Budget) -> list[Block]:
+def _sources(title: str, sources: Sequence[Source], budget: Budget, *, closed: bool = True) -> list[Block]:
     rows = (
-        row(made.op.id, made.kind, op_at(made.op), made.explanation, op=budget.link(made.op))
+        row(made.op.id, made.kind, op_at(made.op), _why(made), op=budget.link(made.op))
         for made in budget.first(sources, 200, title.lower(), "first-bad --all")
     )
-    return table(title, ("id", "kind", "op", "why"), rows, closed=True)
+    return table(title, ("id", "kind", "op", "why"), rows, closed=closed)
+
+
+def _why(made: Source) -> str:
+    return made.explanation + (f"; {made.met.text}" if made.met else "")
 
 
 def gradients(grads: Grads, budget: Budget) -> list[Block]:

@@ -77,6 +77,8 @@ void observer_after(Scope *s, Object observer, Object call, Object result) {
     SET(s, call, "index", index);
     if (non_finite || GET_TRUTH(s, evidence, "has_requests")) METHOD(s, "safely", session, GET(s, evidence, "examine"), call);
     observer_write_row(s, observer, call, rows, outputs.count * sizeof *rows, 0);
+    Object trails = GET(s, session, "trails");
+    if (trails_concerns(s, trails, call) || non_finite) METHOD(s, "follow", trails, call);
     int64_t ops_per_flush = integer(s, bound.ops_per_flush);
     if (ops_per_flush && (integer(s, index) + 1) % ops_per_flush == 0) METHOD(s, "flush", session);
 }

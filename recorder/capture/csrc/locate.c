@@ -47,6 +47,8 @@ static Object new_storage(Scope *s, Object values, Object memory, Object key) {
     SET(s, storage, "earlier", Py_None);
     SET(s, storage, "names", Py_None);
     SET(s, storage, "trusted", Py_False);
+    SET(s, storage, "model_pass", boxed(s, 0));
+    SET(s, storage, "trail", Py_None);
     Object forget = CALL(s, bound.partial, GET(s, storages, "pop"), key);
     SET(s, storage, "watcher", s->failed ? NULL : own(s, PyWeakref_NewRef(memory, forget)));
     store(s, storages, key, storage);

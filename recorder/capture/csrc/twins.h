@@ -10,7 +10,7 @@
 /* What native.py hands over, under these names. */
 #define BOUND_OBJECTS(X)                                                                                        \
     X(Call) X(Value) X(Values) X(Storage) X(Observer) X(ForwardOp)                                              \
-    X(partial) X(frames_from) X(run_with_keys) X(ops_per_flush)                                                 \
+    X(partial) X(frames_from) X(run_with_keys) X(ops_per_flush) X(weight)                                       \
     X(split) X(own_keys) X(tensor_key) X(float_key) X(true_key) X(false_key)                                    \
     X(growth_never) X(growth_product) X(growth_quotient)                                                        \
     X(node_counter) X(current_node) X(current_fake_mode) X(fake) X(is_grad_enabled)                             \
@@ -69,6 +69,7 @@ Object observer_write_row(Scope *s, Object observer, Object call, const void *ou
 
 Object session_run_unobserved(Scope *s, Object session, Object action, Object args);
 Object evidence_copy_originals(Scope *s, Object evidence, Object call);
+bool trails_concerns(Scope *s, Object trails, Object call);
 Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor, int flags, int64_t optimizer);
 Object autograd_add_gradients(Scope *s, Object autograd, Object index, Object received, Object emitted);
 

@@ -1,0 +1,1 @@
+"""What the recorder and the analyzer must agree on: what counts as harm. Needs no torch."""

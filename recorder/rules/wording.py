@@ -1,0 +1,32 @@
+"""How a meeting is put into words, in the run's log and in the analyzer's answer alike."""
+
+from recorder.rules.harm import How
+
+_PHRASES = {
+    How.REFUSED: "`{name}` raised on it",
+    How.RAISED: "`{name}` was raised over it",
+    How.CAUGHT: "an exception that was caught was raised over it",
+    How.EXITED: "the program exited over it",
+    How.TESTED: "tested",
+    How.COMPARED: "compared by `{name}`",
+    How.DECIDED: "`{name}` chose from it",
+    How.CAST: "cast to integers",
+    How.READ: "read by `.{name}()`",
+    How.PRINTED: "printed",
+    How.SAVED: "saved",
+    How.RETURNED: "returned as `{name}`",
+}
+
+# What holds the inf or nan, by the role of the harm.
+SUBJECTS = {
+    "loss": "a loss that was never trained on",
+    "gradient": "a gradient",
+    "output": "a model's output",
+    "exception": "a value",
+}
+
+
+def how_met(how: How, name: str, place: str) -> str:
+    """`multinomial` raised on it at sample.py:31"""
+    phrase = _PHRASES[how].format(name=name)
+    return phrase if how is How.RETURNED else f"{phrase} at {place}"

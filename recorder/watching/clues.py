@@ -1,0 +1,72 @@
+"""Signs that an unrecorded call has met an inf or a nan, such as one that tests its loss and returns early."""
+
+import math
+import os
+from collections.abc import Iterator
+from itertools import takewhile
+from types import FrameType
+
+import torch
+
+from recorder.capture.private import Unobserved, is_unobserved
+from recorder.capture.readouts import Readouts
+from recorder.capture.sources import origin_of
+from recorder.capture.variables import frames_from, locals_of
+from recorder.rules.harm import How
+from recorder.watching import measuring
+
+_METHODS = ("item", "__float__", "__bool__", "tolist", "numpy", "__repr__")
+
+
+class Clues:
+    """A clue is a line that read a non-finite number, or a variable that held one when a tensor was last read."""
+
+    def __init__(self, largest: int) -> None:
+        self._largest = largest  # in bytes; what is larger is a data set
+        self._readouts = Readouts(self._note, _METHODS)
+        self.install, self.remove = self._readouts.install, self._readouts.remove
+        self.begin_call()
+        self.stop()
+
+    def begin_call(self) -> None:
+        self.lines: dict[str, None] = {}
+        self._frames: list[FrameType] = []
+        self._is_listening, self._has_trained = True, False
+
+    def stop(self) -> None:
+        self._is_listening, self._frames = False, []
+
+    def backward_begins(self) -> None:
+        """The frames are let go, or their tensors would stay alive through it."""
+        self._has_trained, self._frames = True, []
+
+    def found(self) -> set[str]:
+        """Call inside `Unobserved`, when the call has ended."""
+        variables = (each for frame in self._frames for each in self._non_finite_variables(frame))
+        return {*self.lines, *variables}
+
+    def _note(self, how: How, tensor: torch.Tensor, name: str, result: object, caller: FrameType) -> None:
+        is_bad = type(result) is float and not math.isfinite(result)
+        if not self._is_listening or (self._has_trained and not is_bad) or is_unobserved():
+            return
+        inside = takewhile(lambda frame: origin_of(frame.f_code.co_filename) != "recorder", frames_from(caller))
+        frames = [frame for frame in inside if origin_of(frame.f_code.co_filename) in ("user", "library")]
+        if not self._has_trained:
+            self._frames = frames
+            with Unobserved():
+                is_bad = is_bad or (name in ("tolist", "numpy", "print") and self._is_non_finite(tensor))
+        if is_bad and frames:
+            self.lines[f"{os.path.basename(frames[0].f_code.co_filename)}:{frames[0].f_lineno}"] = None
+
+    def _non_finite_variables(self, frame: FrameType) -> Iterator[str]:
+        for name, variable in locals_of(frame).items():
+            if issubclass(type(variable), torch.Tensor) and self._is_non_finite(variable):
+                yield f"`{name}` in {frame.f_code.co_name}"
+
+    def _is_non_finite(self, tensor: torch.Tensor) -> bool:
+        """In more than a single number, an inf is most often a mask."""
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.numel() * tensor.itemsize > self._largest:
+            return False
+        if math.isfinite(measuring.norms([tensor])[0]):
+            return False
+        return tensor.numel() == 1 or measuring.counts(tensor).nan > 0
