@@ -127,8 +127,7 @@ def _path(finding: FirstBad, whole: bool) -> str:
 
 def _noticed_lines(sources: tuple[Source, ...], show_stack: bool) -> Iterator[Text]:
     for source in sources:
-        times = f" ({source.repeats:,} times)" if source.repeats > 1 else ""
-        born = f"{source.kind} from {op_at(source.op)} in step {source.op.step}{times}: {source.explanation}"
+        born = f"{source.kind} from {op_at(source.op)} in step {source.op.step}: {source.explanation}"
         yield labelled("noticed", born, "bold yellow")
         if (line := source.op.location) and line.code:
             yield text(f"     {line.code}")

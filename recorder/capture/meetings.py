@@ -156,7 +156,7 @@ class Meetings:
         for sighting, reading in reversed(self._readings):
             is_recent = self._rows.op_count <= sighting.position + _OPS_BEFORE_A_RAISE
             if (is_recent or not reading.is_test) and raises.follows_from(reading, stops, kind):
-                stack = self._sources.stack_id([(stop.frame, stop.line) for stop in stops]) if kind else sighting.stack
+                stack = self._sources.stack_id(raises.whole_stack(stops)) if kind else sighting.stack
                 name = kind.__name__ if kind else ""
                 self._readings.clear()
                 self._note(replace(sighting, how=how, name=name, stack=stack), self._graph_of(sighting.subject))

@@ -11,7 +11,7 @@ from recorder.capture.bytecode import constants_passed
 from recorder.capture.calls import Call
 from recorder.capture.layouts import unwrapped
 from recorder.capture.sources import origin_of
-from recorder.capture.values import WEIGHT, Storage, Value
+from recorder.capture.values import WEIGHT, Value
 from recorder.capture.variables import frames_from
 from recorder.capture.witnesses import summary_of
 from recorder.rules import ops
@@ -78,9 +78,6 @@ class Passage(Call):
             takes_inf=self.takes_number(is_nan=False),
             spells_nan=self.spells(is_nan=True),
         )
-
-    def inputs_with_storages(self) -> list[tuple[Value, Storage | None]]:
-        return list(zip(self.inputs, self.sources, strict=True))
 
 
 def program_frames() -> list[FrameType]:

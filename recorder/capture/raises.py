@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from recorder.capture import bytecode
 from recorder.capture.sources import origin_of
+from recorder.capture.variables import frames_from
 
 _OVER_NUMBERS = (ValueError, ArithmeticError, AssertionError)  # as NumPy, SciPy and `int` raise
 _CALLERS_OF_A_TEST = 3
@@ -43,6 +44,12 @@ def stops_of(traceback: TracebackType | None) -> list[Stop]:
             stops.append(Stop(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
         traceback = traceback.tb_next
     return stops
+
+
+def whole_stack(stops: list[Stop]) -> list[tuple[FrameType, int]]:
+    """Outermost first, with the frames that the exception has yet to reach."""
+    outer = [(frame, frame.f_lineno) for frame in frames_from(stops[0].frame.f_back)]
+    return [*reversed(outer), *((stop.frame, stop.line) for stop in stops)]
 
 
 def follows_from(reading: Reading, stops: list[Stop], kind: type[BaseException] | None) -> bool:

@@ -6,7 +6,7 @@ from recorder.capture.session import Session
 from recorder.guarding.harm import Counts, Harm
 from recorder.rules import harm as rules
 from recorder.rules.standing import Origin
-from recorder.rules.wording import SUBJECTS, how_met
+from recorder.rules.wording import how_met, what_it_reached
 from recorder.tracefile.schema import MarkFlag, Role
 
 
@@ -62,7 +62,8 @@ class Judge:
         sighting = met.sighting
         kind = "nan" if any(standing.is_nan for _, standing in met.strands) else "inf"
         place = self._session.sources.place_of(sighting.stack)
-        return f"{SUBJECTS[met.role]} holds {kind}: {how_met(sighting.how, sighting.name, place)}"
+        target = what_it_reached(met.role, sighting.how)
+        return f"{kind} reached {target}: {how_met(sighting.how, sighting.name, place)}"
 
     def forget_recovered(self) -> None:
         """Call when the step has ended."""

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from recorder import active
 from recorder.capture.marks import result_parts
 from recorder.capture.session import Session
 from recorder.options import Options
+from recorder.ranks import Rank
 from recorder.recording import Recorder
 from recorder.rules.harm import How
 
+_IMPORTED_AT = time.time()
 _ABOUT_TRAINING = ("window", "every", "break_at", "on_bad")
 
 
@@ -30,7 +33,7 @@ class Driver:
         self._options = options
         self._recorder: Recorder | None = None
         self._step: ExitStack | None = None
-        self._has_used_path = False
+        self._since = _IMPORTED_AT  # kept here for the processes that a trainer spawns
         self.stage: str | None = None  # None in training
 
     @property
@@ -46,13 +49,17 @@ class Driver:
         """For an evaluation or a prediction on its own, whose steps are its batches. It spares an earlier trace."""
         if active.session() is not None:
             return
-        path = self._path.with_stem(f"{self._path.stem}.{stage}") if self._has_used_path else self._path
+        path = self._path.with_stem(f"{self._path.stem}.{stage}") if self._has_trace() else self._path
         self._open(path, 0, {name: option for name, option in self._options.items() if name not in _ABOUT_TRAINING})
         self.stage = stage
 
+    def _has_trace(self) -> bool:
+        """Whether this program has written one at the path."""
+        paths = (self._path.expanduser(), Rank(0, 2).path_of(self._path.expanduser()))
+        return any(path.is_file() and path.stat().st_mtime >= self._since for path in paths)
+
     def _open(self, path: Path, first_step: int, options: dict[str, Any]) -> None:
         self._recorder = Recorder(path, first_step=first_step, **options).__enter__()
-        self._has_used_path = True
         atexit.register(self._stop_at_exit)
 
     def begin_step(self, number: int | None) -> None:

@@ -49,19 +49,25 @@ class RecorderCallback(Callback):
             self._driver.end_step()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._driver.is_running and trainer.state.fn != "fit":
+        if trainer.state.fn == "fit":
+            self._driver.begin_batch(trainer.global_step)
+        else:
             self._driver.start_stage(trainer.state.fn.value)
 
     def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._driver.begin_batch(trainer.global_step)
+        if self._driver.stage is not None:
+            self._driver.begin_step(None)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         self._driver.hand_over("outputs", outputs)
         self._driver.end_batch()
+        if self._driver.stage is None:  # at once, so that loading the next batch is a part of it
+            self._driver.begin_batch(trainer.global_step)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         for name, metric in trainer.callback_metrics.items():
             self._driver.hand_over(name, metric)
+        self._driver.end_batch()
         if self._driver.stage is not None:
             self._stop(None)
 

@@ -65,7 +65,7 @@ class How(str, Enum):
 
 ENDINGS = (How.REFUSED, How.RAISED, How.CAUGHT, How.EXITED)
 CHECKS = (How.TESTED, How.COMPARED)
-_CHOICES = (How.DECIDED, How.CAST)
+CHOICES = (How.DECIDED, How.CAST)
 
 
 class Graph(str, Enum):
@@ -84,20 +84,24 @@ class Meeting(NamedTuple):
     was_absorbed: bool = False  # an op made finite numbers of it, as `nan_to_num` does
 
 
+def could_cause_exception(standing: Standing) -> bool:
+    """Whether an exception over it is harm. One over a mask that the program wrote is its own affair."""
+    is_mask = standing.origin is Origin.LITERAL and not (standing.is_nan or standing.in_loss)
+    return not is_mask and standing.origin is not Origin.EXPECTED
+
+
 def harm_in(meeting: Meeting, standing: Standing) -> str | None:
     """The role of the harm in a meeting, or None. `on_bad` acts on none of these."""
     how, origin = meeting.how, standing.origin
-    if origin is Origin.EXPECTED:
-        return None
     if how in ENDINGS:
-        return None if origin is Origin.LITERAL and not (standing.is_nan or standing.in_loss) else "exception"
-    if origin is Origin.SCALED:
+        return "exception" if could_cause_exception(standing) else None
+    if origin in (Origin.EXPECTED, Origin.SCALED):
         return None
     if _is_untrained_loss(meeting, standing):
         return "loss"
     if standing.is_intended:
         return None
-    if how in _CHOICES:
+    if how in CHOICES:
         return "output" if standing.in_model or origin is Origin.FAULT else None
     if not standing.in_model or origin is Origin.STATISTIC:
         return None
@@ -111,7 +115,7 @@ def is_noticed(meeting: Meeting, standing: Standing) -> bool:
     """Of what is no harm, whether the program has seen it, so that a clean answer must show it."""
     if meeting.how is How.COMPARED or meeting.how in ENDINGS:
         return False
-    if meeting.how is How.TESTED or meeting.how in _CHOICES:
+    if meeting.how is How.TESTED or meeting.how in CHOICES:
         return not (standing.is_intended or meeting.was_absorbed)
     return True
 

@@ -66,7 +66,8 @@ def is_finite_mask(lowest: float, largest_of_dtype: float) -> bool:
 
 
 def born(act: Act, *, is_nan: bool) -> Standing:
-    return passed(Standing(_origin(act, is_nan), is_nan), act, numel=act.numel)
+    origin = _origin(act, is_nan)
+    return passed(Standing(origin, is_nan, in_model=act.is_models and origin is Origin.FAULT), act, numel=act.numel)
 
 
 def passed(standing: Standing, act: Act, numel: int) -> Standing:

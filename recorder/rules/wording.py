@@ -1,11 +1,11 @@
 """How a meeting is put into words, in the run's log and in the analyzer's answer alike."""
 
-from recorder.rules.harm import How
+from recorder.rules.harm import CHOICES, How
 
 _PHRASES = {
     How.REFUSED: "`{name}` raised on it",
     How.RAISED: "`{name}` was raised over it",
-    How.CAUGHT: "an exception that was caught was raised over it",
+    How.CAUGHT: "an exception, later caught, was raised over it",
     How.EXITED: "the program exited over it",
     How.TESTED: "tested",
     How.COMPARED: "compared by `{name}`",
@@ -17,13 +17,18 @@ _PHRASES = {
     How.RETURNED: "returned as `{name}`",
 }
 
-# What holds the inf or nan, by the role of the harm.
-SUBJECTS = {
+_TARGETS = {
     "loss": "a loss that was never trained on",
     "gradient": "a gradient",
     "output": "a model's output",
-    "exception": "a value",
+    "exception": "a check",
 }
+
+
+def what_it_reached(role: str, how: How) -> str:
+    if how is How.REFUSED:
+        return "an op that refuses it"
+    return "a decision" if role == "output" and how in CHOICES else _TARGETS[role]
 
 
 def how_met(how: How, name: str, place: str) -> str:

@@ -70,8 +70,10 @@ class Checks:
         return measuring.number(loss)
 
     def _counts(self, tensor: torch.Tensor, what: str) -> Counts:
+        """A -inf is taken for a mask, since a sound step must not be run again to make sure."""
         self._require_readable(tensor, what)
-        return Counts() if math.isfinite(measuring.norms([tensor])[0]) else measuring.counts(tensor)
+        is_sound = math.isfinite(measuring.norms([tensor])[0]) or measuring.holds_only_negative_inf(tensor)
+        return Counts() if is_sound else measuring.counts(tensor)
 
     def _require_readable(self, tensor: torch.Tensor, what: str) -> None:
         if measuring.is_hidden(tensor):
@@ -119,6 +121,8 @@ class Checks:
         for name, tensor, counts in _non_finite(tensors):
             gained = counts.gained_on(self._known.get(name, Counts()))
             if role != "state" and not self._state.is_optimized(tensor):
+                if tensor.ndim > 1 and measuring.holds_only_negative_inf(tensor):
+                    self._masked.add(name)
                 found = self._doubt(role, name, counts, self._known)
                 doubt = doubt or found
             elif gained.nan or (gained.inf and by_optimizer):  # an update cannot be run again

@@ -1,5 +1,6 @@
 """The one pass over gradients and parameters that a watched step pays for. Call inside `Unobserved`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -56,6 +57,12 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
 def counts(tensor: torch.Tensor) -> Counts:
     elements = _elements(tensor)
     return Counts(int(elements.isnan().sum()), int(elements.isinf().sum()))
+
+
+def holds_only_negative_inf(tensor: torch.Tensor) -> bool:
+    """Of all that is not finite."""
+    elements = _elements(tensor)
+    return not elements.is_complex() and bool((elements < math.inf).all())
 
 
 def peak(tensor: torch.Tensor) -> float:

@@ -3,6 +3,7 @@
 Downloads the model. python -m tests.benchmarks.real_weights_first_bad
 """
 
+import contextlib
 import tempfile
 from pathlib import Path
 
@@ -20,20 +21,31 @@ prompts = ["translate English to German: The house is wonderful.", "summarize: a
 batch = tokenizer(prompts, text_target=["Das Haus ist wunderbar.", "cat"], padding=True, return_tensors="pt")
 
 
-def finding_for(*, autocast):
+def loss():
+    return model(**batch).loss
+
+
+def sample():
+    return model.generate(batch.input_ids[:1], do_sample=True, max_new_tokens=4)
+
+
+def finding_for(compute, *, autocast):
     def step():
         with torch.autocast("cpu", dtype=torch.float16, enabled=autocast):
-            return model(**batch).loss
+            return compute()
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "run.h5"
-        print("loss:", recorder.record(step, path).item())
+        with contextlib.suppress(RuntimeError):  # sampling raises on nan
+            print("result:", recorder.record(step, path))
         with Run([path]) as run:
             finding = first_bad(run)
     print(*(line.plain for line in to_lines(finding, "run.h5")), sep="\n")
     return finding
 
 
-assert finding_for(autocast=True).culprit.op.module == "encoder.block.6.layer.1.DenseReluDense.wo"
+for run in (loss, sample):
+    assert finding_for(run, autocast=True).culprit.op.module == "encoder.block.6.layer.1.DenseReluDense.wo"
 model.half()
-assert finding_for(autocast=False).verdict == "clean"
+for run in (loss, sample):
+    assert finding_for(run, autocast=False).verdict == "clean"

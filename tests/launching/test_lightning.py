@@ -73,6 +73,67 @@ def test_a_healthy_run_is_clean_and_unchanged(tmp_path, precision):
     assert "aten.div.Tensor" in ops and "aten.erf.default" not in ops
 
 
+class Evaluated(Model):
+    """Its evaluation takes the log of its input."""
+
+    def validation_step(self, batch):
+        logits = self.net(batch.log())
+        self.log("score", logits.square().mean())
+        self.log("rare", logits[logits > 100].mean())
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return self.net(batch.log())
+
+
+def quiet_trainer(callback, **settings):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return pl.Trainer(accelerator="cpu", callbacks=[callback], max_epochs=2, **quiet | settings)
+
+
+def rows(count, bad=None):
+    data = torch.rand(count, 4, generator=torch.Generator().manual_seed(0)) + 1
+    if bad is not None:
+        data[bad] = -1
+    return DataLoader(data)
+
+
+@pytest.mark.parametrize(("bad", "step"), [(1, 0), (17, 3)], ids=["sanity check", "validation"])
+def test_a_nan_in_validation_is_found_and_training_goes_on(tmp_path, bad, step):
+    path = tmp_path / "run.h5"
+    trainer = quiet_trainer(RecorderCallback(path, keep_last=1, on_bad="raise"))
+    trainer.fit(Evaluated(), rows(3), rows(30, bad))
+    found = answer("first-bad", path)
+    assert (trainer.global_step, found["harm"]["met"]["text"]) == (6, "returned as `score`")
+    assert (found["culprit"]["step"], found["culprit"]["cause"], found["gaps"]) == (step, "log-of-negative", [])
+
+
+def test_a_longer_validation_makes_no_longer_trace(tmp_path):
+    def ops_with(count):
+        quiet_trainer(RecorderCallback(tmp_path / "run.h5")).fit(Evaluated(), rows(2), rows(count))
+        found = answer("first-bad", tmp_path / "run.h5")
+        assert (found["verdict"], [each["cause"] for each in found["noticed"]]) == ("clean", ["empty-mean"])
+        return found["ops"]
+
+    assert ops_with(6) == ops_with(60)
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_a_stage_on_its_own_is_recorded_and_spares_the_trace_of_training(tmp_path, stage, capsys):
+    path = tmp_path / "run.h5"
+    trainer = quiet_trainer(RecorderCallback(path, keep_last=2))
+    getattr(trainer, stage)(Evaluated(), rows(12, bad=5))
+    assert_nothing_is_left()
+    assert (answer("first-bad", path)["culprit"]["step"], "went bad" in capsys.readouterr().err) == (5, True)
+
+    trainer.fit(Evaluated(), rows(2), rows(2))
+    getattr(trainer, stage)(Evaluated(), rows(12, bad=5))
+    training, later = answer("first-bad", path), answer("first-bad", tmp_path / f"run.{stage}.h5")
+    assert (training["verdict"], later["verdict"]) == ("clean", "bad")
+    assert f"a later stage has its own trace: run.{stage}.h5" in training["remarks"]
+
+
 def test_skip_trains_on(tmp_path):
     trainer = fit(RecorderCallback(tmp_path / "run.h5", on_bad="skip", keep_last=1), bad_batch=4)
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

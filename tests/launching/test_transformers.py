@@ -81,6 +81,53 @@ def test_a_healthy_run_is_clean_and_unchanged(tmp_path, precision):
     assert "aten.div.Tensor" in ops and "aten.erf.default" not in ops
 
 
+class Evaluated(Model):
+    def forward(self, x, labels):
+        output = self.net(x if self.training else x.log())
+        return {"loss": (output - labels).square().mean(), "logits": output}
+
+
+def evaluating_trainer(folder, callbacks, **settings):
+    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 1, "num_train_epochs": 2}
+    args = transformers.TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, save_strategy="no", report_to=[], **sizes | settings
+    )
+    data = [example | {"x": example["x"] - 2.0 * (index == 7)} for index, example in enumerate(examples())]
+    return InOrder(Evaluated(), args, train_dataset=examples(), eval_dataset=data, callbacks=callbacks)
+
+
+def test_a_nan_in_evaluation_is_found_and_training_goes_on(tmp_path):
+    path = tmp_path / "run.h5"
+    trainer = evaluating_trainer(tmp_path, [RecorderCallback(path, keep_last=1, on_bad="raise")], eval_strategy="epoch")
+    trainer.train()
+    found = answer("first-bad", path)
+    assert (trainer.state.global_step, found["harm"]["role"], found["gaps"]) == (6, "output", [])
+    assert (found["culprit"]["step"], found["culprit"]["cause"]) == (3, "log-of-negative")
+
+
+@pytest.mark.parametrize("stage", ["evaluate", "predict"])
+def test_a_stage_on_its_own_is_recorded_and_spares_the_trace_of_training(tmp_path, stage):
+    path = tmp_path / "run.h5"
+    trainer = evaluating_trainer(tmp_path, [RecorderCallback(path, keep_last=2)])
+    getattr(trainer, stage)(trainer.eval_dataset)
+    assert_nothing_is_left()
+    assert answer("first-bad", path)["culprit"]["step"] == 7
+
+    trainer.train()
+    getattr(trainer, stage)(trainer.eval_dataset)
+    verdicts = [answer("first-bad", each)["verdict"] for each in (path, tmp_path / f"run.{stage}.h5")]
+    assert verdicts == ["clean", "bad"]
+
+
+def test_a_callback_that_was_added_late_says_what_it_missed(tmp_path):
+    trainer = evaluating_trainer(tmp_path, [])
+    trainer.add_callback(RecorderCallback(tmp_path / "run.h5"))
+    with pytest.warns(recorder.RecorderWarning, match="not recorded"):
+        trainer.evaluate()
+    trainer.evaluate()
+    assert answer("first-bad", tmp_path / "run.h5")["verdict"] == "bad"
+
+
 def test_skip_trains_on(tmp_path):
     trainer = train(tmp_path, RecorderCallback(tmp_path / "run.h5", on_bad="skip", keep_last=1), examples(bad=4))
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

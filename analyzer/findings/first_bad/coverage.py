@@ -44,13 +44,14 @@ def remarks(trace: Trace, unseen: Ranges, *, is_bad: bool) -> list[str]:
         if options.get("window") or options.get("every", 1) > 1:
             found.append(f"{steps} went unseen: only those that `window` and `every` name are recorded")
         else:
-            found.append(f"not in the trace: {steps}, which the recorder checked as they ran and did not keep")
+            found.append(f"checked during the run, but not kept in the trace: {steps}")
+    found += [f"a later stage has its own trace: {name}" for name in _later_stages(trace)]
     if is_bad:
         return found
     found += [note.facts["message"] for note in trace.notes("unseen")]
     if trace.file.format == 1:
         found.append("a trace of format 1 does not show whether the program tested, printed or raised over a nan")
-    return found + [f"a later stage has its own trace: {name}" for name in _later_stages(trace)]
+    return found
 
 
 def _later_stages(trace: Trace) -> list[str]:

@@ -47,6 +47,7 @@ class Carrier:
     born_at: Mask = None
     missing_ranks: tuple[int, ...] = ()
     came_back: bool = False  # from a tensor, by way of Python or NumPy
+    is_last_kept: bool = False  # the way goes on through steps that the trace lacks
     upstream: dict["Carrier", None] = field(default_factory=dict)  # an ordered set
 
     @property
@@ -94,17 +95,21 @@ class Flow:
                 found.append(self._carrier(self._first_run_of(write), kind, elements))
         # Without positions, elements that no op wrote are suspects only if no write holds the kind.
         if not found or (unwritten and mask is not None):
-            earlier = self._across_lost_steps(rank, value, kind) if unwritten is Origin.LOST else []
+            earlier = self._born_earlier(rank, value, kind, is_lost=unwritten is Origin.LOST)
             found += earlier or [self._unmade(rank, value, kind, reader, unwritten or Origin.OUTSIDE)]
         return found
 
-    def _across_lost_steps(self, rank: int, value: Value, kind: int) -> list[Carrier]:
+    def _born_earlier(self, rank: int, value: Value, kind: int, *, is_lost: bool) -> list[Carrier]:
+        """Across steps that were not kept; or back to the line that built a value which looks like an outside one."""
         trace, found = self.run.trace(rank), []
         for birth in births_behind(trace.step(value.step), value, is_nan=kind == NAN):
-            if (born := value_at(trace, birth)) is not None:
+            is_lifted = trace.texts.operator(birth["operator"]).family == "lift_fresh"
+            if (is_lost or is_lifted) and kind != LARGE and (born := value_at(trace, birth)) is not None:
                 reader = trace.step(born.step).op(birth["op"]) if birth["op"] >= 0 else None
                 for own_kind in each_kind(kinds_of(born, self.above) & (NAN if birth["is_nan"] else INF)):
                     found += self._behind(rank, born, own_kind, None, reader)
+        for carrier in found if is_lost else ():
+            carrier.is_last_kept = True
         return found
 
     def _first_run_of(self, write: Write) -> Write:
@@ -212,7 +217,9 @@ class Flow:
                 carrier.upstream[self._carrier(earlier, carrier.kind, None)] = None
 
     def _follow_number(self, carrier: Carrier, op: Op, kind: int) -> bool:
-        source = numbers.number_behind(self.run.trace(op.rank), op, kind, self.above)
+        # A built-in node takes the number that its forward op was given.
+        forward = None if op.flags & OpFlag.OWN_STACK else forward_op_of(self.step_of(op), op)
+        source = numbers.number_behind(self.run.trace(op.rank), forward or op, kind, self.above)
         return self._follow_round_trip(carrier, op, source)
 
     def _follow_round_trip(self, carrier: Carrier, op: Op, source: Value | None) -> bool:

@@ -56,4 +56,4 @@ def value_at(trace: Trace, facts: dict[str, Any]) -> Value | None:
 def births_behind(step: Step, value: Value, *, is_nan: bool) -> list[dict[str, Any]]:
     """Where, in earlier steps, the recorder saw the infs or nans in the value's storage begin."""
     births = (birth for note in step.notes_about("descent", "storage", value.storage) for birth in note.facts["births"])
-    return sorted((birth for birth in births if is_nan or not birth["is_nan"]), key=lambda birth: birth["step"])
+    return sorted((birth for birth in births if birth["is_nan"] is is_nan), key=lambda birth: birth["step"])

@@ -16,8 +16,8 @@ from analyzer.model import Value
 from analyzer.run import Run
 from analyzer.trace import NO_OPS, Progress
 from analyzer.words import counted, op_at
-from recorder.rules.harm import lower_scale_is_left
-from recorder.rules.wording import SUBJECTS
+from recorder.rules.harm import How, lower_scale_is_left
+from recorder.rules.wording import what_it_reached
 from recorder.tracefile.schema import Role
 
 # After the first harm, later ones are followed for this long: one of them may have an earlier source.
@@ -162,13 +162,14 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
 
 
 def _noticed(search: _Search, culprits: list[Carrier]) -> tuple[Source, ...]:
-    """One for each call site. What is harm too is left to the rest of the answer."""
+    """One for each line. What is harm too is left to the rest of the answer."""
     found: dict[object, Source] = {}
     harmful = {site_of(culprit.op) for culprit in culprits if culprit.op}
     for carrier, meeting in search.noticed.items():
-        if carrier.op and (site := site_of(carrier.op)) not in found and site not in harmful:
+        op = carrier.op
+        if op and (line := (op.name, op.location, op.library_location)) not in found and site_of(op) not in harmful:
             source = describe_innocent(search.flow, carrier)
-            found[site] = replace(source, met=meeting, repeats=search.harmless.repeats(carrier.op))
+            found[line] = replace(source, met=meeting, repeats=search.harmless.repeats(op))
     return tuple(found.values())
 
 
@@ -224,7 +225,11 @@ def _onward_lines(flow: Flow, path: list[Carrier], cases: list[_Case], source: S
     if path[0].kind & INF and (turn := next((carrier.op for carrier in path if carrier.kind == NAN), None)):
         lines.append(f"it turned into nan in {op_at(turn)}")
     if not _is_the_source_itself(cases[0], path[0]):
-        lines.append(_reach(flow, cases, distance, source))
+        is_whole = not any(carrier.is_last_kept for carrier in path)
+        lines.append(_reach(flow, cases, distance if is_whole else None, source))
+        lines += (
+            [] if is_whole else ["on the way it passed through steps that were not kept, which the path leaves out"]
+        )
     endings = (case.suspect.harm.met for case in cases[1:] if case.suspect.harm.role == "exception")
     if suspect.harm.role != "exception" and (ending := next(endings, None)):
         lines.append(f"then {ending.text}" + (f", in step {ending.step}" if ending.step != suspect.harm.step else ""))
@@ -242,16 +247,17 @@ def _is_another(culprit: Carrier, first: Carrier) -> bool:
     return culprit is not first and not (op and first_op and op.node and op.stack == first_op.stack)
 
 
-def _reach(flow: Flow, cases: list[_Case], distance: int, source: Source) -> str:
+def _reach(flow: Flow, cases: list[_Case], distance: int | None, source: Source) -> str:
     harm = cases[0].suspect.harm
     targets = {
         "loss": "the loss",
         "gradient": f"the gradient of `{harm.name}`",
         "state": f"the optimizer's `{harm.name}`",
     }
-    target = SUBJECTS[harm.role] if harm.met else targets.get(harm.role, f"the {harm.role} `{harm.name}`")
-    line = "reached " + ("an exception" if harm.role == "exception" else target)
-    line += f" {counted(distance, 'op')} later" if distance else " at once"
+    target = targets.get(harm.role, f"the {harm.role} `{harm.name}`")
+    line = f"reached {what_it_reached(harm.role, How(harm.met.how)) if harm.met else target}"
+    if distance is not None:
+        line += f" {counted(distance, 'op')} later" if distance else " at once"
     line += f", in step {harm.step}" if harm.step != source.op.step else ""
     line += f", on rank {harm.rank}" if harm.rank != source.op.rank else ""
     if harm.met:
