@@ -45,10 +45,6 @@ class Keeper:
     def in_batch(self) -> bool:
         return self._batch is not None
 
-    @property
-    def has_harm(self) -> bool:
-        return self._has_harm
-
     def flush(self, is_kept: bool) -> None:
         self._values.settle()
         tables = self._rows.take()

@@ -314,7 +314,7 @@ class Session:
         was_flushing, self._is_flushing = self._is_flushing, True
         self.keeper.flush(self.keeps_step)
         self._is_flushing = was_flushing
-        self.steps.note_length(self.rows.op_count, is_in_trouble=self.keeper.has_harm or self.meetings.skips_again)
+        self.steps.note_length(self.rows.op_count, skips_batches=self.meetings.skips_again)
 
     def end_step(self, flags: int = 0) -> None:
         is_bad = False

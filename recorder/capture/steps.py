@@ -61,14 +61,14 @@ class Steps:
         if self._first_module is None and not self._finds_optimizer(leaves):
             self.end_is_due = self._awaits_forward = True
 
-    def note_length(self, ops: int, *, is_in_trouble: bool) -> None:
+    def note_length(self, ops: int, *, skips_batches: bool) -> None:
         """Ends a step that nothing else would, such as that of a loop which skips every batch."""
         if ops < _LONGEST_STEP or self._explicit:
             return
-        if not (self._is_overlong or is_in_trouble) and self.counts_module_calls and _optimized():
+        if not (self._is_overlong or skips_batches) and self.counts_module_calls and _optimized():
             self.counts_module_calls = False
         self._is_overlong = True
-        if is_in_trouble or (self.counts_module_calls and not running_modules()):
+        if skips_batches or (self.counts_module_calls and not running_modules()):
             self.end_is_due, self.did_work, self._awaits_forward = True, True, False
 
     def before_update(self) -> None:

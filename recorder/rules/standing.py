@@ -108,8 +108,8 @@ def _is_statistic(act: Act, is_nan: bool) -> bool:
     if act.narrowest == 0 or (act.family in ops.SPREADS and is_nan):
         return True
     divides = act.family in ops.DIVISIONS
-    if act.numel == 1:  # also a perplexity or a gradient's norm that overflows
-        return divides or (not is_nan and (act.family in ops.LOGARITHMS or not act.in_module))
+    if act.numel == 1:  # also a PSNR, or a perplexity or a gradient's norm that overflows
+        return divides or not (is_nan or act.in_module)
     if act.long_dims > 1 or act.in_module or act.narrowest < act.numel:
         return False
     # One figure for each class or sample: a ratio to a count, or decibels.

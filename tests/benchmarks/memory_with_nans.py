@@ -1,7 +1,7 @@
 """Whether memory under `keep_last` stays level in a long run: `python -m tests.benchmarks.memory_with_nans`.
 
-Method: each loop runs in a process of its own for 20,000 iterations. The figures are the resident set and the time per
-iteration, after 2,000 and at the end. Needs Linux.
+Method: each loop runs in a process of its own for 40,000 iterations. The figures are the resident set and the time per
+iteration, after 4,000, after 20,000 and at the end. Needs Linux.
 """
 
 import math
@@ -16,7 +16,7 @@ import torch
 import recorder
 from tests.benchmarks.memory import status_megabytes
 
-ITERATIONS = 20_000
+ITERATIONS = 40_000
 LOOPS = ("mask and nan metric", "ruined", "skips every batch")
 
 
@@ -37,7 +37,7 @@ def measure(kind):
     figures, start, done = [], time.perf_counter(), 0
     with tempfile.TemporaryDirectory() as folder:
         with recorder.Recorder(path := Path(folder, "run.h5"), keep_last=3):
-            for stop in (ITERATIONS // 10, ITERATIONS):
+            for stop in (ITERATIONS // 10, ITERATIONS // 2, ITERATIONS):
                 for number in range(done, stop):
                     iterate(kind, model, optimizer, number)
                 milliseconds = (time.perf_counter() - start) / (stop - done) * 1000
