@@ -92,7 +92,9 @@ class Judge:
             return Harm(step, "gradient", name, kind) if kind else None
         before, self._known[role, name] = self._known.get((role, name), Counts()), counts
         kind = _unwanted(suspect, counts.gained_on(before)).kind
-        return Harm(step, role.name.lower(), name, kind) if kind and not suspect.is_outside else None
+        # One that was there from the start is left to `first-bad` until it reaches the loss.
+        was_there = suspect.is_outside and all(standing.origin is Origin.LOADED for _, standing in suspect.unwanted)
+        return Harm(step, role.name.lower(), name, kind) if kind and not was_there else None
 
     def _loss_kind(self, suspect: Suspect, name: str, counts: Counts) -> str:
         session = self._session

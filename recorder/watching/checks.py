@@ -28,10 +28,14 @@ class Checks:
         self._known: dict[str, Counts] = {}  # the parameters, buffers and optimizer state that are not finite
         self._doubted: dict[str, Counts] = {}  # in the latest run of the step
         self._masked: set[str] = set()  # those whose infs have proved to be intended
+        self._confirmed: set[str] = set()  # and those that have proved to be harmed
         self._results: dict[str, Counts] = {}  # what results have proved to hold on purpose
 
     def begin_run(self) -> None:
         self._doubted = {}
+
+    def confirm(self, harm: Harm) -> None:
+        self._confirmed.add(harm.name)
 
     def excuse_doubted(self) -> None:
         self._masked.update(name for name, counts in self._doubted.items() if counts.inf)
@@ -84,7 +88,7 @@ class Checks:
         if not (gained.nan or (gained.inf and name not in self._masked)):
             return None
         self._doubted[name] = counts
-        return Harm(self.step, role, name, gained.kind, is_doubtful=True)
+        return Harm(self.step, role, name, gained.kind, is_doubtful=name not in self._confirmed)
 
     def gradients(self, parameters: list[torch.Tensor], scale: float) -> tuple[dict[str, float], Harm | None]:
         name_of = self._state.name_of

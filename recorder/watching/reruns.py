@@ -36,6 +36,7 @@ class StepCall:
         self._batch = batch
         self._before = before
         self.was_recorded = False
+        self.latest: Attempt | None = None  # also of a run that raised
         self._recorded_again: Attempt | None = None
 
     def rewind(self) -> None:
@@ -43,11 +44,12 @@ class StepCall:
         self._batch.restore()
 
     def run(self, holds: Callable[[Attempt], bool], on_harm: Callable[[], None] | None = None) -> Attempt:
-        return self._sentry.run(self._call, Attempt(self._before, holds, on_harm))
+        self.latest = Attempt(self._before, holds, on_harm)
+        return self._sentry.run(self._call, self.latest)
 
     def record(self, holds: Callable[[Attempt], bool]) -> Attempt:
-        self.was_recorded = True
-        return self._sentry.run(self._call_recorded, Attempt(self._before, holds))
+        self.was_recorded, self.latest = True, Attempt(self._before, holds)
+        return self._sentry.run(self._call_recorded, self.latest)
 
     def record_again(self) -> Attempt:
         """From the state before it, and with the update held back. A trace has each step once, so this is done once."""

@@ -62,7 +62,6 @@ class Sentry(Listener):
         self._patches = Patches()
         self._judge = Judge(session)
         self._clues = Clues(session.options.tensor_budget)
-        self.latest: Attempt | None = None
 
     def install(self) -> None:
         self._clues.install()
@@ -70,7 +69,6 @@ class Sentry(Listener):
     def run(self, step: Callable[[], Any], attempt: Attempt) -> Attempt:
         self._attempt, self._found, self._losses, self._ran_backward = attempt, None, [], False
         self._session.scalers.scaled_this_step = False
-        self.latest = attempt
         self._checks.begin_run()
         self._clues.begin_call()
         has_written = self._state.notice_writes()
@@ -104,13 +102,13 @@ class Sentry(Listener):
         self._judge.begin_step()
 
     def met(self, met: Met) -> None:
-        if (news := self._judge.news_in(met)) and self.latest is not None:
-            self.latest.news.append(news)
+        if (news := self._judge.news_in(met)) and self._attempt is not None:
+            self._attempt.news.append(news)
 
     def end_step(self) -> bool:
         self._judge.conclude()
-        if self.latest is not None:
-            self.latest.is_confirmed = self._judge.harm is not None
+        if self._attempt is not None:
+            self._attempt.is_confirmed = self._judge.harm is not None
         self._judge = Judge(self._session)  # the next recorded run may start from an earlier state
         return True
 

@@ -1,14 +1,16 @@
-"""What an answer has not seen: steps that are not in the trace, and values that could not be measured."""
+"""What an answer says of the run as a whole: how it ended, and which steps and values it has not seen."""
 
 import numpy as np
 
 from analyzer.findings.first_bad.scan import Stretch
 from analyzer.model import Value
+from analyzer.run import Run
 from analyzer.trace import Trace
-from analyzer.words import form
+from analyzer.words import counted, form
 from recorder.tracefile.schema import Role, ValueFlag
 
 _RANGES_SHOWN = 4
+_MAX_MESSAGE = 160
 _MUST_BE_MEASURED = {Role.ROOT: "the loss", Role.RESULT: "the result `{}`", Role.GRADIENT: "the gradient of `{}`"}
 _TRACED_KINDS = ("FakeTensor", "FunctionalTensor")
 _STAGES = ("validate", "test", "predict", "evaluate")
@@ -52,6 +54,20 @@ def remarks(trace: Trace, unseen: Ranges, *, is_bad: bool) -> list[str]:
     if trace.file.format == 1:
         found.append("a trace of format 1 does not show whether the program tested, printed or raised over a nan")
     return found
+
+
+def run_remarks(run: Run, skipped_steps: set[int]) -> tuple[str, ...]:
+    remarks = [note.facts["message"] for trace in run.traces.values() for note in trace.notes("unreproduced")]
+    if skipped_steps:
+        remarks.append(
+            f"the gradient scaler skipped {counted(len(skipped_steps), 'step')} with inf or nan in scaled values"
+        )
+    raised = (trace.exception for trace in run.traces.values())
+    for each in (each for each in raised if each and each["type"] != "BadStep"):
+        first_line = each["message"].partition("\n")[0]
+        is_cut = len(first_line) > _MAX_MESSAGE or first_line != each["message"]
+        remarks.append(f"step {each['step']} raised {each['type']}: {first_line[:_MAX_MESSAGE]}{' ...' * is_cut}")
+    return tuple(dict.fromkeys(remark.removesuffix(": ") for remark in remarks))
 
 
 def _later_stages(trace: Trace) -> list[str]:

@@ -1,23 +1,21 @@
 """Starts from each harm, walks back, and names the earliest source."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 from analyzer.findings.first_bad import coverage
 from analyzer.findings.first_bad.answer import FirstBad, Harm, Meeting, Source
-from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.blame import Blame, path_from
 from analyzer.findings.first_bad.flow import Carrier, Flow
 from analyzer.findings.first_bad.harmless import Harmless, site_of
 from analyzer.findings.first_bad.harms import Harms, Suspect
-from analyzer.findings.first_bad.scan import INF, NAN, stretches
+from analyzer.findings.first_bad.reach import Case, is_the_source_itself, onward_lines
+from analyzer.findings.first_bad.scan import stretches
 from analyzer.findings.first_bad.sources import describe, describe_innocent
 from analyzer.model import Value
 from analyzer.run import Run
 from analyzer.trace import NO_OPS, Progress
-from analyzer.words import counted, op_at
-from recorder.rules.harm import How, lower_scale_is_left
-from recorder.rules.wording import what_it_reached
+from recorder.rules.harm import lower_scale_is_left
 from recorder.tracefile.schema import Role
 
 # After the first harm, later ones are followed for this long: one of them may have an earlier source.
@@ -27,21 +25,13 @@ _SCALE_DEPENDENT = ("overflow", "cast-overflow", "unknown", "compiled-region")
 _UPDATED = (Role.PARAMETER, Role.STATE)  # a state is named like "exp_avg of head.weight"
 _MAX_OTHERS = 50
 _MAX_NOTICED = 200
-_MAX_MESSAGE = 160
-
-
-@dataclass(frozen=True)
-class _Case:
-    suspect: Suspect
-    ends: list[Carrier]
-    culprits: set[Carrier]
 
 
 class _Search:
     def __init__(self, run: Run, above: float | None, progress: Progress | None) -> None:
         self.flow = Flow(run, above)
         self.harmless = Harmless(self.flow)
-        self.cases: list[_Case] = []
+        self.cases: list[Case] = []
         self.skipped_steps: set[int] = set()
         self.noticed: dict[Carrier, Meeting] = {}
         self.gaps: dict[str, str] = {}
@@ -103,7 +93,7 @@ class _Search:
                 if suspect.harm.met:  # element by element, it turns out to have been intended
                     self._notice(suspect.harm.met, suspect.harm.value, suspect.harm.rank)
                 continue
-            self.cases.append(_Case(suspect, own_ends, culprits))
+            self.cases.append(Case(suspect, own_ends, culprits))
             if suspect.harm.step <= self._first_bad_step:
                 self._first_bad_step = suspect.harm.step
                 self._carriers_allowed = len(self.flow.carriers) + _LATER_CARRIERS
@@ -131,7 +121,10 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
         path=(),
         others=(),
         harmless=search.harmless.sources(culprits, list(search.noticed)),
-        remarks=(*_run_remarks(run, search.skipped_steps), *coverage.remarks(run.trace(), unseen, is_bad=bool(cases))),
+        remarks=(
+            *coverage.run_remarks(run, search.skipped_steps),
+            *coverage.remarks(run.trace(), unseen, is_bad=bool(cases)),
+        ),
         steps=run.trace().step_count,
         ops=run.op_count,
         gaps=gaps,
@@ -177,15 +170,15 @@ def _earliest_first(carrier: Carrier) -> tuple[object, ...]:
     return (carrier.order, -1 if carrier.output is None else carrier.output, carrier.kind)
 
 
-def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: list[Carrier]) -> FirstBad:
+def _with_culprit(answer: FirstBad, flow: Flow, cases: list[Case], culprits: list[Carrier]) -> FirstBad:
     first = culprits[0]
     own_cases = [case for case in cases if first in case.culprits]
-    own_cases = [case for case in own_cases if not _is_the_source_itself(case, first)] or own_cases
+    own_cases = [case for case in own_cases if not is_the_source_itself(case, first)] or own_cases
     own_cases.sort(key=_most_telling_first)
     path = path_from(first, own_cases[0].ends)
     ops = tuple(op for op, _ in groupby(carrier.op for carrier in path if carrier.op))
     source = describe(flow, first, in_depth=True)
-    evidence = _onward_lines(flow, path, own_cases, source, len(ops) - 1)
+    evidence = onward_lines(flow, path, own_cases, source, len(ops) - 1)
     by_site = {site_of(culprit.op): culprit for culprit in reversed(culprits) if culprit.op}
     others = sorted(
         (culprit for culprit in by_site.values() if _is_another(culprit, first)), key=lambda culprit: culprit.order
@@ -201,89 +194,13 @@ def _with_culprit(answer: FirstBad, flow: Flow, cases: list[_Case], culprits: li
     )
 
 
-def _most_telling_first(case: _Case) -> tuple[int, int]:
+def _most_telling_first(case: Case) -> tuple[int, int]:
     """Within a step: harm to training, then an exception, a loss that was not trained on, and an output."""
     harm = case.suspect.harm
     return harm.step, 0 if harm.met is None else 1 if harm.role == "exception" else 2 if harm.role == "loss" else 3
-
-
-def _is_the_source_itself(case: _Case, culprit: Carrier) -> bool:
-    """A broken parameter is a harm in itself, but what it did to the loss says more."""
-    value = case.suspect.harm.value
-    return (
-        culprit.output is None
-        and case.suspect.role is not None
-        and value is not None
-        and value.storage == culprit.value.storage
-    )
-
-
-def _onward_lines(flow: Flow, path: list[Carrier], cases: list[_Case], source: Source, distance: int) -> list[str]:
-    lines, suspect = [], cases[0].suspect
-    if back := next((carrier.op for carrier in path if carrier.came_back), None):
-        lines.append(f"it seems to have gone through Python or NumPy, and come back in {op_at(back)}")
-    if path[0].kind & INF and (turn := next((carrier.op for carrier in path if carrier.kind == NAN), None)):
-        lines.append(f"it turned into nan in {op_at(turn)}")
-    if not _is_the_source_itself(cases[0], path[0]):
-        is_whole = not any(carrier.is_last_kept for carrier in path)
-        lines.append(_reach(flow, cases, distance if is_whole else None, source))
-        lines += (
-            [] if is_whole else ["on the way it passed through steps that were not kept, which the path leaves out"]
-        )
-    endings = (case.suspect.harm.met for case in cases[1:] if case.suspect.harm.role == "exception")
-    if suspect.harm.role != "exception" and (ending := next(endings, None)):
-        lines.append(f"then {ending.text}" + (f", in step {ending.step}" if ending.step != suspect.harm.step else ""))
-    was_hidden = source.op.node is None and path[0].kind == NAN and suspect.role is Role.GRADIENT
-    if was_hidden and source.op.step == suspect.harm.step and loss_is_finite(flow.step_of(source.op)):
-        lines.append("the loss is finite, but masking a nan afterwards does not keep it out of the gradients")
-    if suspect.last_scale is not None:
-        lines.append("the gradient scaler skipped this update and every later one; a lower scale does not cure it")
-    return lines
 
 
 def _is_another(culprit: Carrier, first: Carrier) -> bool:
     """The backward of the culprit's own line is the same fault again."""
     op, first_op = culprit.op, first.op
     return culprit is not first and not (op and first_op and op.node and op.stack == first_op.stack)
-
-
-def _reach(flow: Flow, cases: list[_Case], distance: int | None, source: Source) -> str:
-    harm = cases[0].suspect.harm
-    targets = {
-        "loss": "the loss",
-        "gradient": f"the gradient of `{harm.name}`",
-        "state": f"the optimizer's `{harm.name}`",
-    }
-    target = targets.get(harm.role, f"the {harm.role} `{harm.name}`")
-    line = f"reached {what_it_reached(harm.role, How(harm.met.how)) if harm.met else target}"
-    if distance is not None:
-        line += f" {counted(distance, 'op')} later" if distance else " at once"
-    line += f", in step {harm.step}" if harm.step != source.op.step else ""
-    line += f", on rank {harm.rank}" if harm.rank != source.op.rank else ""
-    if harm.met:
-        return f"{line}: {harm.met.text}"
-    alike = [
-        case.suspect.harm
-        for case in cases
-        if (case.suspect.harm.step, case.suspect.harm.rank) == (harm.step, harm.rank)
-    ]
-    gradients = {each.name for each in alike if each.role == "gradient"}
-    if len(gradients) > (harm.role == "gradient"):
-        known = {mark.name for mark in flow.run.trace(harm.rank).step(harm.step).marks(Role.GRADIENT)}
-        if all(known):  # those without a name cannot be told apart, so there is no true count
-            line += f", then the gradients of {len(gradients)} of {counted(len(known), 'parameter')}"
-    return line
-
-
-def _run_remarks(run: Run, skipped_steps: set[int]) -> tuple[str, ...]:
-    remarks = [note.facts["message"] for trace in run.traces.values() for note in trace.notes("unreproduced")]
-    if skipped_steps:
-        remarks.append(
-            f"the gradient scaler skipped {counted(len(skipped_steps), 'step')} with inf or nan in scaled values"
-        )
-    raised = (trace.exception for trace in run.traces.values())
-    for each in (each for each in raised if each and each["type"] != "BadStep"):
-        first_line = each["message"].partition("\n")[0]
-        is_cut = len(first_line) > _MAX_MESSAGE or first_line != each["message"]
-        remarks.append(f"step {each['step']} raised {each['type']}: {first_line[:_MAX_MESSAGE]}{' ...' * is_cut}")
-    return tuple(dict.fromkeys(remark.removesuffix(": ") for remark in remarks))
