@@ -92,7 +92,7 @@ def guarding_line(code: CodeType, offset: int) -> int | None:
 
 
 def is_raise(code: CodeType, offset: int) -> bool:
-    return _up_to(code, offset)[0].name == "RAISE_VARARGS"
+    return any(each.name == "RAISE_VARARGS" for each in _up_to(code, offset)[:1])
 
 
 def feeds(code: CodeType, first_line: int, second_line: int) -> bool:

@@ -37,10 +37,11 @@ def reading_in(frames: list[FrameType], *, is_test: bool) -> Reading:
 
 
 def stops_of(traceback: TracebackType | None) -> list[Stop]:
-    """Outermost first, less the recorder's own."""
+    """Outermost first, less the recorder's own, and those that Cython makes up."""
     stops = []
     while traceback is not None:
-        if origin_of(traceback.tb_frame.f_code.co_filename) != "recorder":
+        file = traceback.tb_frame.f_code.co_filename
+        if origin_of(file) != "recorder" and not file.endswith((".pyx", ".pxd", ".pxi")):
             stops.append(Stop(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
         traceback = traceback.tb_next
     return stops

@@ -79,6 +79,12 @@ def numpy_raises_on_a_later_line(model, x):
     np.linalg.svd(array)
 
 
+@harm("exception", "`ValueError` was raised over it at test_meetings.py")
+def compiled_numpy_code_raises(model, x):
+    weights = x[:, 0].log()  # culprit
+    np.random.default_rng(0).choice(6, p=weights.numpy())
+
+
 @harm("exception", "`AssertionError` was raised over it")
 def own_check_through_a_helper(model, x):
     def is_sound(tensor):

@@ -5,8 +5,6 @@ import pytest
 from tests.harm.support import CASES, expected_of, run_script
 
 SCRIPTS = sorted((CASES / "scripts").glob("*.py"))
-# Only the end of the run shows that its scaler does not recover, so nothing is said while it runs.
-KNOWN_IN_HINDSIGHT = {"arcface_sine_under_scaler"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -22,7 +20,7 @@ def check(script, finding, said):
     assert [
         key for key, wanted in expect.items() if got[key] not in (wanted if type(wanted) is list else [wanted])
     ] == []
-    assert ("went bad" in said) == (script.stem not in KNOWN_IN_HINDSIGHT)
+    assert "went bad" in said
 
 
 @pytest.mark.parametrize("keep_last", [None, 1])
