@@ -14,7 +14,7 @@ import torch
 from recorder.capture import deep_graphs
 from recorder.capture.forward_ops import ForwardOp, ForwardOps
 from recorder.capture.patches import Patches
-from recorder.capture.private import never_compiled
+from recorder.capture.private import is_tracing, never_compiled
 from recorder.capture.rows import packer
 from recorder.capture.sharding import gathered_parameters
 from recorder.capture.sites import PHASE_MARKERS
@@ -28,6 +28,7 @@ node_counter = torch._C._autograd._get_sequence_nr
 _autograd: Any = torch.autograd
 _pack_node, _pack_edge, _pack_gradient = packer("nodes"), packer("edges"), packer("gradients")
 _THREAD = "nananalyze_thread"
+_NO_SEQUENCE = 2**64 - 1  # of a node that no op made, such as an `Error`
 _UNKNOWN_MAKER = ForwardOp(0, NO_ROW, NO_TEXT, NO_TEXT)
 
 
@@ -70,7 +71,7 @@ class Autograd:
     @never_compiled
     def _run_backward(self, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        if not session.sees_this_thread():
+        if not session.sees_this_thread() or is_tracing():
             return self._run_engine(t_outputs, *args, **kwargs)
         session.safely(self._enter, t_outputs)
         counters = {thread: table.last_counter for thread, table in self.forward_ops.items()}
@@ -139,6 +140,8 @@ class Autograd:
             if "torch.distributed.fsdp" in sys.modules:
                 self._name_if_gathered(node.variable)
             leaf = session.values.read(node.variable, False).index
+        elif node._sequence_nr() == _NO_SEQUENCE:
+            name, sequence, leaf, maker = name.removeprefix("torch::autograd::"), NO_ROW, NO_ROW, _UNKNOWN_MAKER
         else:
             sequence, leaf = node._sequence_nr(), NO_ROW
             if sequence < self._first_sequence:

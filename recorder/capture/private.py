@@ -46,6 +46,11 @@ def is_unobserved() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
+def is_tracing() -> bool:
+    """Whether a compiler is running the program on stand-ins, to learn its shapes and graph."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def never_compiled(function: Function) -> Function:
     """Keeps Dynamo away from a function and all that it calls, at no cost per call and without importing Dynamo."""
     skip = _frames._FrameAction.SKIP

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from recorder.capture.listener import Listener
 from recorder.capture.meetings import Met
 from recorder.capture.patches import Patches
-from recorder.capture.private import never_compiled
+from recorder.capture.private import is_tracing, never_compiled
 from recorder.capture.session import Session
 from recorder.guarding.harm import Harm
 from recorder.guarding.holding import Hold, parameters_of
@@ -148,7 +148,7 @@ class Sentry(Listener):
 
         @never_compiled
         def run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            if self._depth or self._attempt is None or not self._session.owns_this_thread():
+            if self._depth or self._attempt is None or not self._session.owns_this_thread() or is_tracing():
                 return run_engine(t_outputs, *args, **kwargs)
             self._ran_backward = True
             self._clues.backward_begins()

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 
 import recorder
 from analyzer.trace import Trace
-from recorder.tracefile.schema import OperandFlag
+from recorder.tracefile.schema import OperandFlag, Role
 from tests.clusters.support import analyse, ops_of
 
 pytestmark = pytest.mark.stays_compiled
@@ -128,3 +128,33 @@ def test_a_parameter_written_unseen_is_not_blamed_on_the_region(training, tmp_pa
 
     culprit = analyse(tmp_path / "run.h5").culprit
     assert (culprit.op.phase, culprit.op.step, culprit.value.name) == ("input", 1, "gain")
+
+
+def test_the_passes_that_a_compiler_traces_are_not_the_runs(tmp_path):
+    model = nn.Linear(3, 3)
+
+    @torch.compile(backend="aot_eager")
+    def loss_of(x):
+        y = model(x)
+        return (y + 1).sum() if y.sum() > 0 else (y - 1).sum()
+
+    recorder.record(lambda: loss_of(torch.ones(2, 3)).backward(), tmp_path / "run.h5")
+    with Trace(tmp_path / "run.h5") as trace:
+        assert trace.gaps == ()
+        assert len(trace.step(0).marks(Role.ROOT)) == 1
+
+
+def test_a_node_that_no_op_made_is_recorded(tmp_path):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, gradient: 2 * gradient))
+
+    def step():
+        x = torch.ones(3, requires_grad=True)
+        (gradient,) = torch.autograd.grad(Doubled.apply(x).square().sum(), x, create_graph=True)
+        gradient.sum().backward()
+
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        recorder.record(step, tmp_path / "run.h5")
+    with Trace(tmp_path / "run.h5") as trace:
+        assert not trace.gaps

@@ -200,3 +200,13 @@ def test_traces_of_format_1_open_for_ever(state):
     info = json.loads(nananalyze("info", path, "--json").stdout)
     assert (info["format"], info["state"], info["steps"], info["gaps"]) == (1, state, 3, [])
     assert blamed(first_bad(path)) == CULPRIT
+
+
+@pytest.mark.parametrize("state", ["sealed", "unsealed"])
+def test_traces_of_format_2_open_for_ever(state):
+    """Nor these. Set-up code spoils a row, and `argmax` meets it after five steps that were not kept."""
+    path = Path(__file__).with_name("format2") / f"{state}.h5"
+    info, answer = json.loads(nananalyze("info", path, "--json").stdout), first_bad(path)
+    assert (info["format"], info["state"], info["gaps"]) == (2, state, [])
+    assert blamed(answer) == ("aten.div.Tensor", 0, "held_out = held_out / held_out.norm(dim=1, keepdim=True)")
+    assert (answer["harm"]["role"], answer["harm"]["step"]) == ("output", 6)
