@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import recorder
+from tests.first_bad.support import analyse
 from tests.grads.support import answer
 
 CASES = sorted((Path(__file__).parents[1] / "cases" / "first_bad").glob("*.py"))
@@ -25,7 +26,7 @@ def test_the_culprit_replays(case, tmp_path):
     program = runpy.run_path(str(case))
     recorder.record(program["build"](), tmp_path / "run.h5", steps=program["STEPS"])
     found = answer("replay", tmp_path / "run.h5")
-    if expectation(case).get("phase") == "input":
+    if analyse(tmp_path / "run.h5").culprit.op.phase == "input":
         assert (found["reproduced"], "from outside" in found["reason"]) == (None, True)
     else:
         assert found["reproduced"], found["reason"]

@@ -16,9 +16,8 @@ def build():
         nodes = torch.rand(next(sizes), 2) * 2 + 2
         nodes[-1, 0] = -1
         hidden = (nodes * gain).relu()
-        pooled = torch.ones(1, 2).scatter_reduce(
-            0, torch.zeros_like(hidden, dtype=torch.long), hidden, "prod"
-        )  # culprit
+        graph_of_node = torch.zeros_like(hidden, dtype=torch.long)
+        pooled = torch.ones(1, 2).scatter_reduce(0, graph_of_node, hidden, "prod")  # culprit
         loss = pooled.log1p().mean()
         opt.zero_grad()
         loss.backward()
