@@ -6,7 +6,7 @@ from glob import glob
 from setuptools import Extension, setup
 
 SOURCES = "recorder/stats/csrc"
-TWINS = "recorder/capture/csrc"
+TWINS = "recorder/capture/fastpath/csrc"
 OPTIONAL = os.environ.get("NANANALYZE_REQUIRE_NATIVE") != "1"
 # These override what Python was built with: -ffast-math would hide nan and inf, and -fwrapv keeps loops scalar.
 OPTIMIZATION = ["-O3", "-fno-fast-math", "-fno-math-errno", "-fno-wrapv"]
@@ -23,7 +23,7 @@ setup(
             optional=OPTIONAL,
         ),
         Extension(
-            "recorder.capture._twins",
+            "recorder.capture.fastpath._twins",
             sources=sorted(glob(f"{TWINS}/*.c")),
             depends=sorted(glob(f"{TWINS}/*.h") + glob(f"{SOURCES}/*.h")),
             extra_compile_args=["-O2", "-fno-fast-math", "-g0", "-fvisibility=hidden"],

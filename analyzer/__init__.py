@@ -15,7 +15,7 @@ from recorder.tracefile.errors import TraceError
 
 if TYPE_CHECKING:
     from analyzer.api import Analysis, Diff, FirstBad, Grads, Info, OpDetails, Replay, Timeline
-    from analyzer.model import Frame, Op, Value
+    from analyzer.reading.model import Frame, Op, Value
 
 __all__ = [
     "Analysis",
@@ -45,4 +45,4 @@ def open(path: str | os.PathLike[str], *more_paths: str | os.PathLike[str]) -> "
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'analyzer' has no attribute {name!r}")
-    return getattr(import_module("analyzer.model" if name in ("Frame", "Value") else "analyzer.api"), name)
+    return getattr(import_module("analyzer.reading.model" if name in ("Frame", "Value") else "analyzer.api"), name)

@@ -9,11 +9,11 @@ from analyzer.findings.first_bad import FirstBad, first_bad
 from analyzer.findings.grads import Grads, grads
 from analyzer.findings.info import Info, describe
 from analyzer.findings.ops import OpFilter, ops
+from analyzer.findings.replay import Replay, replay
 from analyzer.findings.show import OpDetails, choose_op, show
 from analyzer.findings.timeline import Timeline, timeline
-from analyzer.model import Op
-from analyzer.replay import Replay, replay
-from analyzer.run import Run, StrPath
+from analyzer.reading.model import Op
+from analyzer.reading.run import Run, StrPath
 
 __all__ = ["Analysis", "Diff", "FirstBad", "Grads", "Info", "OpDetails", "Replay", "Timeline"]
 

@@ -2,7 +2,7 @@
 
 import re
 
-from analyzer.model import Frame, Op, Value
+from analyzer.reading.model import Frame, Op, Value
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recorder.debugging import debug_inf_nan
-    from recorder.guarding.harm import BadStep
+    from recorder.debug.debug_inf_nan import debug_inf_nan
+    from recorder.monitor.harm import BadStep
     from recorder.recording import Recorder, expected, name, record, step
     from recorder.tracefile.errors import TraceError
     from recorder.tracefile.messages import RecorderWarning
@@ -34,8 +34,8 @@ _FIRST_FOLDER = os.stat(os.curdir)  # where the user's shell is, as nearly as ca
 _HOMES = {
     "RecorderWarning": "tracefile.messages",
     "TraceError": "tracefile.errors",
-    "debug_inf_nan": "debugging",
-    "BadStep": "guarding.harm",
+    "debug_inf_nan": "debug.debug_inf_nan",
+    "BadStep": "monitor.harm",
     "watch": "watching.watcher",
     "load_state": "watching.checkpoint",
 }

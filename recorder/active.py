@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from recorder.capture.rows import Strings
-from recorder.capture.session import Session
 from recorder.options import Options
+from recorder.session import Session
 from recorder.sink import Sink
+from recorder.tracefile.strings import Strings
 
 
 class _Recording(NamedTuple):

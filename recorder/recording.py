@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 
 from recorder import active
-from recorder.capture.session import Session
-from recorder.guarding.breakpoint import Breakpoint
-from recorder.guarding.guard import Guard
+from recorder.monitor.breakpoint import Breakpoint
+from recorder.monitor.on_bad import Guard
 from recorder.options import Options, require_count
+from recorder.session import Session
 
 Result = TypeVar("Result")
 Nameable = TypeVar("Nameable", bound=torch.Tensor | torch.nn.Module)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from recorder.capture.rows import Strings, to_json
 from recorder.options import Options
 from recorder.paths import for_the_shell, unused
 from recorder.ranks import new_run_id, this_rank
@@ -19,6 +18,7 @@ from recorder.tracefile.messages import warn
 from recorder.tracefile.progress import progress_bar
 from recorder.tracefile.schema import StepFlag
 from recorder.tracefile.seal import seal
+from recorder.tracefile.strings import Strings, to_json
 
 MAX_BAD_STEPS = 8  # that are kept or run again; the first is the one that matters
 _LAST_STEPS_OF_A_FULL_FILE = 2

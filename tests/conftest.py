@@ -17,7 +17,7 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
     if item.get_closest_marker("stays_compiled"):
-        from recorder.capture.eagerness import COMPILED_CODE_SURVIVES_MODES
+        from recorder.internals.eagerness import COMPILED_CODE_SURVIVES_MODES
 
         if not COMPILED_CODE_SURVIVES_MODES:
             pytest.skip("this torch runs compiled code op by op while it is recorded")

@@ -6,11 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT
+
 PROGRAM = """
 import sys, torch, recorder, analyzer
 assert recorder.__file__.startswith(sys.path[1]), recorder.__file__

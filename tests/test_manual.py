@@ -5,15 +5,14 @@ import runpy
 import shlex
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 import recorder
 from analyzer.commands import main
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a terminal or a trainer, and have their own tests.
 NOT_ALONE = ("break_at=", "Trainer(")

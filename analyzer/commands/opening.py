@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from analyzer.run import Run
+from analyzer.reading.run import Run
 from recorder.tracefile.progress import progress_bar
 
 

@@ -36,8 +36,8 @@ def command(paths: tuple[str, ...], output: str | None, force: bool) -> None:
 
 
 def _repair(path: str, output: str | None, *, force: bool) -> "list[Text]":
+    from analyzer.reading.trace import Trace
     from analyzer.render import terminal
-    from analyzer.trace import Trace
     from analyzer.words import counted
     from recorder.tracefile.progress import progress_bar
     from recorder.tracefile.repair import repair

@@ -24,10 +24,10 @@ def command(
 ) -> None:
     """Run an op again, also in wider dtypes. OP is STEP:INDEX; by default the culprit."""
     from analyzer.commands.opening import open_run
+    from analyzer.findings.replay import replay
     from analyzer.findings.show import choose_op
     from analyzer.render import replay as render
     from analyzer.render import terminal
-    from analyzer.replay import replay
 
     if script and script.suffix != ".py":
         raise click.BadParameter("the name must end in .py", param_hint="--script")
@@ -42,7 +42,7 @@ def command(
     else:
         terminal.print_lines(terminal.make_console(), render.to_lines(finding))
     if script and finding.recipe:
-        from analyzer.replay.script import write_script
+        from analyzer.findings.replay.script import write_script
 
         write_script(finding.recipe, script)
         written = f"{files[0]} and {files[1]}; run it with `python {shlex.quote(str(script))}`"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from analyzer.run import Run
+from analyzer.reading.run import Run
 
 _STATES_WORST_FIRST = ("damaged", "unsealed", "sealed")
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.errors import AnalysisError, unknown
-from analyzer.model import Frame, Op, PhaseName
-from analyzer.step import PHASES, Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Frame, Op, PhaseName
+from analyzer.reading.step import PHASES, Step
+from analyzer.reading.trace import Trace
 from analyzer.words import place
 
 _Test = Callable[[Step], NDArray[np.bool_]]

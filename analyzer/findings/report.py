@@ -16,9 +16,9 @@ from analyzer.findings.graph import Graph, View, graph, trace_to_draw
 from analyzer.findings.graph.build import comparison, headline
 from analyzer.findings.timeline import timeline
 from analyzer.findings.timeline.answer import Timeline
-from analyzer.model import Op
-from analyzer.run import Run
-from analyzer.trace import Trace
+from analyzer.reading.model import Op
+from analyzer.reading.run import Run
+from analyzer.reading.trace import Trace
 
 MOST_OPS = 6_000
 _MOST_CITED = 200  # of each list in the finding

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.errors import AnalysisError
-from analyzer.model import Op, Value
-from analyzer.run import Run
-from analyzer.saved import saved_array
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Op, Value
+from analyzer.reading.run import Run
+from analyzer.reading.saved import saved_array
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import NO_ROW, OperandFlag, Role, ValueFlag, sample_positions
 
 _BINS = 12

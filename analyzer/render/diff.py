@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from rich.text import Text
 
 from analyzer.findings.diff.answer import Change, Contrast, Diff, Parting
-from analyzer.model import Frame, Op, TensorArgument, TorchArgument, Value
+from analyzer.reading.model import Frame, Op, TensorArgument, TorchArgument, Value
 from analyzer.render.json_output import dumps, op_json, value_json
 from analyzer.render.terminal import fact, gap_lines, labelled, op_source_lines, text
 from analyzer.words import counted, form, number, op_at, place

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from analyzer.model import Frame, Op, Value
+from analyzer.reading.model import Frame, Op, Value
 
 SCHEMA = 1
 _SUMMARY_KEYS = ("nan", "pos_inf", "neg_inf", "zero", "min", "max", "mean", "rms")

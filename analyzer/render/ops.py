@@ -8,7 +8,7 @@ from typing import TextIO
 from rich.text import Text
 
 from analyzer.findings.ops import OpLog
-from analyzer.model import Op, Value
+from analyzer.reading.model import Op, Value
 from analyzer.render.json_output import dumps, op_json
 from analyzer.render.tables import table
 from analyzer.render.terminal import gap_lines, text

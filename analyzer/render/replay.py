@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 from rich.text import Text
 
+from analyzer.findings.replay import Replay, Result
+from analyzer.findings.replay.compare import counts_text, judged_outputs
 from analyzer.render.json_output import dumps, op_json
 from analyzer.render.tables import table
 from analyzer.render.terminal import fact, gap_lines, labelled, op_source_lines, text
-from analyzer.replay import Replay, Result
-from analyzer.replay.compare import counts_text, judged_outputs
 from analyzer.words import contents, number
 
 _HEADLINES = {

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from analyzer.findings.show import Histogram, OpDetails, Operand
-from analyzer.model import Op, TensorArgument, TorchArgument
+from analyzer.reading.model import Op, TensorArgument, TorchArgument
 from analyzer.render.json_output import dumps, op_json, value_json
 from analyzer.render.tables import bar, table
 from analyzer.render.terminal import fact, gap_lines, labelled, source_lines, stack_lines, text

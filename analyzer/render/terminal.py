@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from analyzer.model import Frame, Op
+from analyzer.reading.model import Frame, Op
 from analyzer.words import place, printable
 
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from recorder.capture.batched_evidence import BatchedEvidence
-from recorder.capture.batches import BatchedValues
-from recorder.capture.calls import Call
-from recorder.capture.marks import Marks
-from recorder.capture.observer import Observer
-from recorder.capture.values import Value
+from recorder.capture.evidence.holds import BatchedEvidence
+from recorder.capture.hooks.observer import Observer
+from recorder.capture.ledger.backlog import BatchedValues
+from recorder.capture.ledger.calls import Call
+from recorder.capture.ledger.values import Value
+from recorder.capture.steps.marks import Marks
 from recorder.capture.whole_ops import write_op
 from recorder.tracefile.schema import NO_TEXT, Role
 
 if TYPE_CHECKING:
-    from recorder.capture.session import Session
+    from recorder.session import Session
 
 
 class BatchedMarks(Marks):

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from recorder.capture.arguments import split
-from recorder.capture.calls import Call
-from recorder.capture.observer import _OPS_PER_FLUSH as OPS_PER_FLUSH
-from recorder.capture.operators import Operator
-from recorder.capture.rows import packer
-from recorder.capture.values import Value
+from recorder.capture.hooks.observer import _OPS_PER_FLUSH as OPS_PER_FLUSH
+from recorder.capture.ledger.arguments import split
+from recorder.capture.ledger.calls import Call
+from recorder.capture.ledger.rows import packer
+from recorder.capture.ledger.values import Value
+from recorder.internals.operators import Operator
 from recorder.tracefile.schema import OperandFlag
 
 if TYPE_CHECKING:
-    from recorder.capture.session import Session
+    from recorder.session import Session
 
 _pack_operand = packer("operands")
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from recorder import active
-from recorder.capture.marks import result_parts
-from recorder.capture.session import Session
+from recorder.capture.steps.marks import result_parts
 from recorder.options import Options
 from recorder.ranks import Rank
 from recorder.recording import Recorder
 from recorder.rules.harm import How
+from recorder.session import Session
 
 _IMPORTED_AT = time.time()
 _ABOUT_TRAINING = ("window", "every", "break_at", "on_bad")

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
-from recorder.capture.variables import frames_from, locals_of
 from recorder.integrations.driving import Driver
+from recorder.stacks.variables import frames_from, locals_of
 from recorder.tracefile.messages import warn
 
 if TYPE_CHECKING:

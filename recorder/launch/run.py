@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from recorder.capture.late_import import WhenImported
+from recorder.internals.late_import import WhenImported
 from recorder.launch.flags import Request, parse
 from recorder.launch.pinning import Pins, restart_with_pinned_hashes
 from recorder.launch.program import hide_own_frames, run_program
@@ -26,8 +26,8 @@ from recorder.paths import first_bad_command
 from recorder.tracefile.errors import TraceError
 
 if TYPE_CHECKING:
-    from recorder.capture.session import Session
     from recorder.recording import Recorder
+    from recorder.session import Session
 
 
 class Terminated(BaseException):

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from recorder.stats import elements, twin
+from recorder.stats import elements, in_torch
 from recorder.stats.batched import measure_into, new_buffer, read_back
 from recorder.stats.rows import Measurement
 from recorder.tracefile.messages import warn
@@ -100,5 +100,5 @@ def _measure_strided(tensor: torch.Tensor) -> Measurement | None:
 
 def _measure_sparse(tensor: torch.Tensor) -> Measurement:
     buffer = new_buffer(1, tensor.device)
-    twin.write_scattered(*elements.stored_elements(tensor), tensor.numel(), buffer[0])
+    in_torch.write_scattered(*elements.stored_elements(tensor), tensor.numel(), buffer[0])
     return read_back(buffer, 1)[0]

@@ -2,7 +2,7 @@
 
 import torch
 
-from recorder.stats import cuda, elements, rows, twin
+from recorder.stats import cuda, elements, in_torch, rows
 from recorder.stats.rows import Measurement
 
 _fused = cuda.CheckedKernel()
@@ -27,7 +27,7 @@ def measure_into(tensor: torch.Tensor, row: torch.Tensor) -> bool:
             if dense is None or dense.device != row.device:
                 return False
             if not (dense.is_cuda and _fused.write(dense, row)):
-                twin.write_dense(dense, row)
+                in_torch.write_dense(dense, row)
     except Exception:  # an exotic dtype, or no memory left for the temporaries
         return False
     return True

@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 import torch
 
-from recorder.stats import rows, twin
+from recorder.stats import in_torch, rows
 from recorder.stats.patterns import mix
 from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import SUMMARY
@@ -53,7 +53,7 @@ def _check(device: torch.device, dtype: torch.dtype, contiguous: bool) -> None:
         probe = probe.to(device) if contiguous else probe.to(device).permute(2, 1, 0)
         both = torch.zeros((2, rows.WIDTH), dtype=torch.int64, device=device)
         triton_launch.write_dense(probe, both[0])
-        twin.write_dense(probe, both[1])
+        in_torch.write_dense(probe, both[1])
         if wrong := _differences(*rows.finish(both.cpu().numpy())):
             raise ArithmeticError(f"for {dtype} it differs from plain torch in {', '.join(wrong)}")
 

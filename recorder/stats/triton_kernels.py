@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The Triton form of twin.py. Its functions are compiled for the GPU, and Python's types do not describe them."""
+"""The Triton form of in_torch.py. Its functions are compiled for the GPU, and Python's types do not describe them."""
 
 import triton
 import triton.language as tl

@@ -6,7 +6,7 @@ from typing import Final
 import torch
 import triton.language as tl
 
-from recorder.stats import rows, triton_kernels, twin
+from recorder.stats import in_torch, rows, triton_kernels
 from recorder.stats.patterns import BLOCK, tables_on
 from recorder.tracefile.schema import sample_positions
 
@@ -30,14 +30,14 @@ ELEMENT_TYPES: Final = {
 
 def write_dense(tensor: torch.Tensor, row: torch.Tensor) -> None:
     """Fill `row` with the totals of a plain tensor that has elements."""
-    words, numel = tensor.view(twin.WORDS[tensor.element_size()]), tensor.numel()
+    words, numel = tensor.view(in_torch.WORDS[tensor.element_size()]), tensor.numel()
     layout = _layout(words.shape, words.stride())
     if layout is None:
         words, layout = words.contiguous(), (1,) * (2 * DIMS - 1)
     programs = min(-(-numel // (_BLOCKS_PER_PROGRAM * BLOCK)), MOST_PROGRAMS)
     parts = row if programs == 1 else row.new_empty((programs, rows.WIDTH))
     tables = tables_on(tensor.device)
-    scale = twin.scale_for(tensor.reshape(-1)) if tensor.dtype == torch.float64 else None
+    scale = in_torch.scale_for(tensor.reshape(-1)) if tensor.dtype == torch.float64 else None
     with torch.cuda.device_of(tensor):
         triton_kernels.read_part[(programs,)](
             *(words, parts, tables.keys, tables.signs, scale, numel, *sample_positions(numel), *layout),

@@ -15,8 +15,8 @@ from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.scan import LOST_NOTE, LOST_STRINGS
 from recorder.tracefile.schema import STEP_TABLES, StepFlag
 from recorder.tracefile.seal import Progress
-from recorder.tracefile.shelter import run_sheltered
 from recorder.tracefile.tables import TableWriter, writing_tables
+from recorder.tracefile.uninterrupted import run_uninterrupted
 
 _BLOCK_BYTES: Final = 1 << 20
 
@@ -33,7 +33,7 @@ def salvage(trace: TraceFile, output: FileIO, progress: Progress | None = None) 
         with writing_tables(output, trace.format) as tables:
             _Salvager(trace, tables, checkpoint, progress).copy_all()
 
-    run_sheltered(work)
+    run_uninterrupted(work)
 
 
 class _Salvager:

@@ -18,8 +18,8 @@ from recorder.tracefile.layout import TABLES
 from recorder.tracefile.limits import DamageError
 from recorder.tracefile.scan import JournalScan, Step
 from recorder.tracefile.schema import STEP_TABLES
-from recorder.tracefile.shelter import run_sheltered
 from recorder.tracefile.tables import TableWriter, writing_tables
+from recorder.tracefile.uninterrupted import run_uninterrupted
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -60,7 +60,7 @@ def seal_into(journal: IO[bytes], first: Frame, output: FileIO, name: str, progr
 
         _write_tables(journal, first, output, report)
 
-    run_sheltered(work)
+    run_uninterrupted(work)
 
 
 def _write_tables(journal: IO[bytes], first: Frame, output: FileIO, progress: Progress) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from recorder.capture import snapshots
-from recorder.capture.layouts import unwrapped
-from recorder.capture.session import Session
-from recorder.guarding.copies import Copies
-from recorder.guarding.storage import can_be_touched
+from recorder.capture.evidence import snapshots
+from recorder.internals.tensors import can_be_touched, unwrapped
+from recorder.monitor.copies import Copies
+from recorder.session import Session
 
 _MAX_DEPTH = 6
 _MAX_SAVED_TENSORS = 256

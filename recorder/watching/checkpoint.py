@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from recorder.capture.layouts import unwrapped
-from recorder.capture.private import Unobserved
-from recorder.guarding.storage import can_be_touched
+from recorder.internals.private import Unobserved
+from recorder.internals.tensors import can_be_touched, unwrapped
 from recorder.tracefile import files
 from recorder.tracefile.errors import TraceError
 

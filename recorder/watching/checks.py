@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from recorder.capture.marks import result_parts
-from recorder.guarding.harm import Counts, Harm
-from recorder.guarding.holding import parameters_of
+from recorder.capture.steps.marks import result_parts
+from recorder.monitor.harm import Counts, Harm
+from recorder.monitor.holding import parameters_of
 from recorder.rules.harm import LOSS, result_may_be_loss
 from recorder.watching import measuring
 from recorder.watching.state import Named, State

@@ -8,11 +8,11 @@ from types import FrameType
 
 import torch
 
-from recorder.capture.private import Unobserved, is_unobserved
-from recorder.capture.readouts import Readouts
-from recorder.capture.sources import origin_of
-from recorder.capture.variables import frames_from, locals_of
+from recorder.internals.private import Unobserved, is_unobserved
+from recorder.loop.readouts import Readouts
 from recorder.rules.harm import How
+from recorder.stacks.sources import origin_of
+from recorder.stacks.variables import frames_from, locals_of
 from recorder.watching import measuring
 
 _METHODS = ("item", "__float__", "__bool__", "tolist", "numpy", "__repr__")

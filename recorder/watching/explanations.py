@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-from recorder.guarding.harm import Harm
+from recorder.monitor.harm import Harm
 
 
 class Unreproduced(NamedTuple):

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from recorder.capture.session import Session
-from recorder.guarding.harm import Announcer, Harm
-from recorder.guarding.votes import Votes
+from recorder.monitor.harm import Announcer, Harm
+from recorder.monitor.votes import Votes
+from recorder.session import Session
 from recorder.sink import MAX_BAD_STEPS
 from recorder.tracefile import files
 from recorder.watching import explanations
+from recorder.watching.attempts import Attempt
 from recorder.watching.checks import Checks
 from recorder.watching.explanations import Unreproduced
 from recorder.watching.history import History
 from recorder.watching.reruns import StepCall
-from recorder.watching.sentry import Attempt
 from recorder.watching.state import State
 
 _MAX_DOUBTS = 64

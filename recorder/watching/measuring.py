@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from recorder.capture.layouts import PLAIN_TYPES, unwrapped
-from recorder.capture.native import cpu_norms
-from recorder.guarding.harm import Counts
-from recorder.guarding.storage import can_be_touched
+from recorder.capture.fastpath.native import cpu_norms
+from recorder.internals.tensors import PLAIN_TYPES, can_be_touched, unwrapped
+from recorder.monitor.harm import Counts
 
 _HALVES = (torch.float16, torch.bfloat16)
 _NORMED_AS_THEY_ARE = (torch.float32, *_HALVES, torch.float64, torch.complex64, torch.complex128)

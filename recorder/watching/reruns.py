@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from recorder.capture.session import Session
-from recorder.guarding.debugger import open_debugger
-from recorder.guarding.harm import Harm
-from recorder.guarding.votes import Votes
+from recorder.monitor.debugger import open_debugger
+from recorder.monitor.harm import Harm
+from recorder.monitor.votes import Votes
+from recorder.session import Session
 from recorder.watching import explanations
+from recorder.watching.attempts import Attempt, Sentry
 from recorder.watching.batch import Batch
 from recorder.watching.explanations import Unreproduced
-from recorder.watching.sentry import Attempt, Sentry
 from recorder.watching.state import Snapshot
 
 

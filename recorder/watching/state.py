@@ -13,14 +13,14 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from recorder.capture.modules import named_tensors
-from recorder.capture.private import Unobserved
-from recorder.capture.variables import variable_name
-from recorder.guarding.copies import Copies, KeptBuffers
-from recorder.guarding.holding import parameters_of
-from recorder.guarding.storage import zero
+from recorder.internals.private import Unobserved
+from recorder.internals.tensors import zero
+from recorder.monitor.copies import Copies, KeptBuffers
+from recorder.monitor.holding import parameters_of
+from recorder.stacks.modules import named_tensors
+from recorder.stacks.variables import variable_name
 from recorder.tracefile.schema import Role
-from recorder.watching.roster import Roster
+from recorder.watching.members import Roster
 
 Restore = Callable[[], object]
 Named = list[tuple[str, torch.Tensor]]

@@ -7,14 +7,15 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from recorder import active
-from recorder.capture.session import Session
-from recorder.guarding.breakpoint import Breakpoint
-from recorder.guarding.debugger import open_debugger
-from recorder.guarding.harm import Announcer, Harm, choose_response, report
-from recorder.guarding.votes import Votes
+from recorder.monitor.breakpoint import Breakpoint
+from recorder.monitor.debugger import open_debugger
+from recorder.monitor.harm import Announcer, Harm, choose_response, report
+from recorder.monitor.votes import Votes
+from recorder.session import Session
 from recorder.sink import MAX_BAD_STEPS
 from recorder.tracefile import files
 from recorder.tracefile.messages import warn
+from recorder.watching.attempts import Attempt, Sentry
 from recorder.watching.batch import Batch, positional_names
 from recorder.watching.checkpoint import save_state
 from recorder.watching.checks import Checks
@@ -22,7 +23,6 @@ from recorder.watching.history import History
 from recorder.watching.inquiry import Inquiry
 from recorder.watching.options import WatchOptions
 from recorder.watching.reruns import StepCall, never
-from recorder.watching.sentry import Attempt, Sentry
 from recorder.watching.state import Snapshot, State
 
 Arguments = ParamSpec("Arguments")

@@ -15,7 +15,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import recorder
-from analyzer.trace import Trace
+from analyzer.reading.trace import Trace
 
 WARM_UP, TIMED = 3, 10
 

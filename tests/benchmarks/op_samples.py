@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import recorder
 from analyzer.findings.first_bad import first_bad
-from analyzer.run import Run
+from analyzer.reading.run import Run
 
 
 def run_sample(op, sample):

@@ -13,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import recorder
-from analyzer.trace import Trace
+from analyzer.reading.trace import Trace
 
 FEW, MANY = 2, 22
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import recorder
 from analyzer.findings.diff import diff
-from analyzer.run import Run
+from analyzer.reading.run import Run
 
 MODEL = "distilbert/distilgpt2"
 BLOCK = "transformer.h.3"

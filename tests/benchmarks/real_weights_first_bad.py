@@ -12,8 +12,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import recorder
 from analyzer.findings.first_bad import first_bad
+from analyzer.reading.run import Run
 from analyzer.render.first_bad import to_lines
-from analyzer.run import Run
 
 NAME = "google/flan-t5-small"
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSeq2SeqLM.from_pretrained(NAME)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from analyzer.model import Op, PhaseName, Value
+from analyzer.reading.model import Op, PhaseName, Value
 
 Verdict = Literal["same", "close", "different", "inconclusive"]
 Reason = Literal["input", "argument", "rng", "structure", "kernel", "rounding"]

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.diff.answer import Change
 from analyzer.findings.diff.arrays import Array, look_up, mapped, spread, starts_of, token
 from analyzer.findings.diff.block import Block
-from analyzer.model import TensorArgument
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import TensorArgument
 
 # These choose a dtype, a place or which outputs to make, and leave the numbers alone.
 _IGNORED = frozenset(

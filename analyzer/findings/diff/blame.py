@@ -8,8 +8,8 @@ import numpy as np
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait, traits_of
 from analyzer.findings.diff.pairing import Pairing
-from analyzer.model import Op, Value
-from analyzer.trace import Trace
+from analyzer.reading.model import Op, Value
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import NO_ROW
 
 _MOST_OPS = 400  # of a rewritten stretch, nearest to its end first

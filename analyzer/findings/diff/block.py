@@ -11,8 +11,8 @@ import numpy as np
 from analyzer.findings.diff.arrays import Array, group_max, look_up, mapped, spread, starts_of
 from analyzer.findings.diff.operators import Trait, scratch_mask, traits_of
 from analyzer.findings.diff.values import Rows, Values
-from analyzer.model import Mark, Op, Value, own_frame
-from analyzer.step import Step
+from analyzer.reading.model import Mark, Op, Value, own_frame
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, ValueFlag
 
 

@@ -9,9 +9,9 @@ from analyzer.findings.diff.answer import Elements
 from analyzer.findings.diff.arrays import Array
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.tolerance import GAIN, Tolerance
-from analyzer.model import Value
-from analyzer.saved import saved_array
-from analyzer.trace import Trace
+from analyzer.reading.model import Value
+from analyzer.reading.saved import saved_array
+from analyzer.reading.trace import Trace
 
 Tensors = tuple[NDArray[Any], NDArray[Any]]
 

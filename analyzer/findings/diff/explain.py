@@ -11,7 +11,7 @@ from analyzer.findings.diff.arrays import starts_of
 from analyzer.findings.diff.judge import Suspect
 from analyzer.findings.diff.operators import Trait, traits_of
 from analyzer.findings.diff.pairing import Pairing, PairKind, Side
-from analyzer.model import Op, PhaseName, Value
+from analyzer.reading.model import Op, PhaseName, Value
 from analyzer.words import contents, counted, form, op_at
 from recorder.tracefile.schema import Phase, Role
 

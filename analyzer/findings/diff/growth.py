@@ -6,7 +6,7 @@ from analyzer.findings.diff.align import align_marks
 from analyzer.findings.diff.answer import ModuleDistance, StepDistance
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.pairing import Pairing
-from analyzer.step import PHASES
+from analyzer.reading.step import PHASES
 from recorder.tracefile.schema import Role
 
 _MOST_MODULES = 2000

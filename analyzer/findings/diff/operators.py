@@ -2,7 +2,7 @@
 
 from enum import IntFlag
 
-from analyzer.model import Operator
+from analyzer.reading.model import Operator
 
 
 class Trait(IntFlag):

@@ -11,8 +11,8 @@ from analyzer.findings.diff.arguments import changes
 from analyzer.findings.diff.arrays import Array, factorize
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.tolerance import Tolerance
-from analyzer.model import Op, PhaseName
-from analyzer.trace import Trace
+from analyzer.reading.model import Op, PhaseName
+from analyzer.reading.trace import Trace
 from analyzer.words import counted
 from recorder.tracefile.schema import Role
 

@@ -11,8 +11,8 @@ from analyzer.findings.diff.replicas import compare_replicas
 from analyzer.findings.diff.setup import setup_changes, source_changes
 from analyzer.findings.diff.tolerance import Tolerance
 from analyzer.findings.diff.traces import TraceComparison
-from analyzer.run import Run
-from analyzer.trace import Trace
+from analyzer.reading.run import Run
+from analyzer.reading.trace import Trace
 
 _SEVERITY = ("different", "inconclusive", "close", "same")
 

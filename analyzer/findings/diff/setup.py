@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from analyzer.findings.diff.answer import Change, SourceChange
-from analyzer.trace import Trace
+from analyzer.reading.trace import Trace
 
 
 def _facts(setup: dict[str, Any], prefix: str = "") -> dict[str, Any]:

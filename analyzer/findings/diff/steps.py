@@ -7,7 +7,7 @@ import numpy as np
 
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.values import Rows
-from analyzer.trace import Trace
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import StepFlag
 
 BLOCK_OPS = 30_000

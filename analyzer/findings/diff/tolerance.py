@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.diff.arrays import Array
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait
+from analyzer.reading.dtypes import FLOAT_LIMITS
 
 GAIN = 4.0  # covers the scatter of a distance that is estimated from four projections
 GROSS = 0.05  # a rewrite's intermediate values differ by more than this; a changed constant may differ by less

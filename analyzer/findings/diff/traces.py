@@ -11,7 +11,7 @@ from analyzer.findings.diff.judge import Judge, Suspect
 from analyzer.findings.diff.pairing import Pairing, PairKind
 from analyzer.findings.diff.setup import allows_tf32
 from analyzer.findings.diff.tolerance import GROSS, Tolerance
-from analyzer.trace import Trace
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import StepFlag
 
 _LATER_BLOCKS = 8  # after the runs have parted, only so many are read, to show the growth

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.diff.arrays import Array, factorize, token
-from analyzer.model import Layout
-from analyzer.trace import Trace
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Layout
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import PROJECTIONS, ValueFlag
 
 _ROWS_AT_ONCE = 1 << 16

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from analyzer.model import Frame, Op, Value
+from analyzer.reading.model import Frame, Op, Value
 
 
 class Cause(NamedTuple):

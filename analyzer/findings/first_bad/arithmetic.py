@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.first_bad.answer import Cause
 from analyzer.findings.first_bad.kernels import kernel_cause
 from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS
 from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF
-from analyzer.findings.first_bad.scene import Scene
+from analyzer.findings.first_bad.witness import Scene
+from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.words import number
 from recorder.rules.ops import LOGARITHMS, SPREADS
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from analyzer.model import Op
-from analyzer.step import Step
+from analyzer.reading.model import Op
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
 

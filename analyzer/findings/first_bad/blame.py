@@ -2,7 +2,6 @@
 
 from collections import deque
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.first_bad import lineage, numbers
 from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
@@ -10,7 +9,8 @@ from analyzer.findings.first_bad.harms import Suspect
 from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS, read_places
 from analyzer.findings.first_bad.onward import serves_as_mask
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, NEG_INF
-from analyzer.model import Op, Value
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Op, Value
 from recorder.rules import standing
 from recorder.rules.harm import may_hold
 from recorder.rules.ops import COPIES, FILLS_NEW, LOGARITHMS

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from analyzer.model import Op
-from analyzer.run import Run
+from analyzer.reading.model import Op
+from analyzer.reading.run import Run
 
 _STEPS_APART = (0, -1, 1, -2, 2)  # ranks may count a step's end differently, as in a pipeline
 

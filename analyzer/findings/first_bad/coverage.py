@@ -3,9 +3,9 @@
 import numpy as np
 
 from analyzer.findings.first_bad.scan import Stretch
-from analyzer.model import Value
-from analyzer.run import Run
-from analyzer.trace import Trace
+from analyzer.reading.model import Value
+from analyzer.reading.run import Run
+from analyzer.reading.trace import Trace
 from analyzer.words import counted, form
 from recorder.tracefile.schema import Role, ValueFlag
 

@@ -16,9 +16,9 @@ from analyzer.findings.first_bad.meetings import births_behind, value_at
 from analyzer.findings.first_bad.operands import bad_scalars, explain
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, each_kind, kinds_of
 from analyzer.findings.first_bad.writers import Write, Writers
-from analyzer.model import Op, Value
-from analyzer.run import Run
-from analyzer.step import Step
+from analyzer.reading.model import Op, Value
+from analyzer.reading.run import Run
+from analyzer.reading.step import Step
 from recorder.rules import ops
 from recorder.tracefile.schema import OperandFlag, OpFlag, ValueFlag
 

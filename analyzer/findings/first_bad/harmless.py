@@ -13,7 +13,7 @@ from analyzer.findings.first_bad.onward import absorber
 from analyzer.findings.first_bad.operands import bad_scalars
 from analyzer.findings.first_bad.scan import INF, NAN, Stretch, each_kind, kinds_of
 from analyzer.findings.first_bad.sources import describe_innocent
-from analyzer.model import Frame, Op, Value
+from analyzer.reading.model import Frame, Op, Value
 from recorder.tracefile.schema import OpFlag, ValueFlag
 
 _MAX_SITES = 200

@@ -9,9 +9,9 @@ import numpy as np
 from analyzer.findings.first_bad.answer import Harm
 from analyzer.findings.first_bad.meetings import Encounter, encounters
 from analyzer.findings.first_bad.scan import LARGE, Stretch, kinds_of
-from analyzer.model import Mark, Op, Value
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Mark, Op, Value
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from recorder.rules import harm as rules
 from recorder.rules.standing import Origin
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role

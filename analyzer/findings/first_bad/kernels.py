@@ -2,11 +2,11 @@
 
 import math
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.first_bad.answer import Cause
 from analyzer.findings.first_bad.scan import NEG_INF
-from analyzer.findings.first_bad.scene import Scene
-from analyzer.model import Value
+from analyzer.findings.first_bad.witness import Scene
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Value
 from analyzer.words import number
 
 _SINGULAR = Cause("singular-matrix", "the matrix is singular", "add a small multiple of the identity to it")

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.first_bad.masks import read_places
 from analyzer.findings.first_bad.writers import Write, Writers
-from analyzer.model import Op, Value
-from analyzer.trace import Trace
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Op, Value
+from analyzer.reading.trace import Trace
 from analyzer.words import counted, form, number, op_at
 from recorder.tracefile.schema import Kind
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.findings.first_bad.scan import LARGE, NAN
-from analyzer.model import Op, TensorArgument, Value
-from analyzer.saved import saved_array
-from analyzer.step import Step
+from analyzer.reading.model import Op, TensorArgument, Value
+from analyzer.reading.saved import saved_array
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import Kind, OperandFlag
 
 Mask = NDArray[np.bool_] | None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from analyzer.findings.first_bad.answer import Meeting
-from analyzer.model import Value, own_frame
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Value, own_frame
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from analyzer.words import place
 from recorder.rules import harm
 from recorder.rules.harm import Graph, How

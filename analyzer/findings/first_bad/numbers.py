@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, kinds_of
-from analyzer.model import Op, Value
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Op, Value
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import OperandFlag, ValueFlag
 
 _STEPS_SEARCHED = 16

@@ -8,8 +8,8 @@ import numpy as np
 from analyzer.findings.first_bad.masks import read_places
 from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import LARGE, NAN, NEG_INF, kinds_of
-from analyzer.model import Op, Value
-from analyzer.step import Step
+from analyzer.reading.model import Op, Value
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import OperandFlag
 
 _MAX_OPS = 200

@@ -19,8 +19,8 @@ from analyzer.findings.first_bad.masks import (
     read_places,
 )
 from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF, POS_INF, each_kind, kinds_of
-from analyzer.model import Op, kind_of
-from analyzer.step import Step
+from analyzer.reading.model import Op, kind_of
+from analyzer.reading.step import Step
 
 SOFTMAX = frozenset({"softmax", "safe_softmax", "log_softmax", "masked_softmax"})
 _KEEPS_SIGN = frozenset("sum nansum mean cumsum logsumexp logcumsumexp amax amin max min log_softmax".split())

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzer.dtypes import FLOAT_LIMITS
-from analyzer.model import Value
-from analyzer.trace import Trace
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Value
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import NO_ROW, OperandFlag, ValueFlag
 
 NAN, POS_INF, NEG_INF, LARGE = 1, 2, 4, 8  # the bits of `Kind`, and one for `--above`

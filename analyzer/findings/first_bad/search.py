@@ -12,9 +12,9 @@ from analyzer.findings.first_bad.harms import Harms, Suspect
 from analyzer.findings.first_bad.reach import Case, is_the_source_itself, onward_lines
 from analyzer.findings.first_bad.scan import stretches
 from analyzer.findings.first_bad.sources import describe, describe_innocent
-from analyzer.model import Value
-from analyzer.run import Run
-from analyzer.trace import NO_OPS, Progress
+from analyzer.reading.model import Value
+from analyzer.reading.run import Run
+from analyzer.reading.trace import NO_OPS, Progress
 from recorder.rules.harm import lower_scale_is_left
 from recorder.tracefile.schema import Role
 

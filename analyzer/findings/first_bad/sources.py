@@ -12,10 +12,10 @@ from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.meetings import births_behind
 from analyzer.findings.first_bad.onward import is_attention
 from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
-from analyzer.findings.first_bad.scene import Scene, scene_of
-from analyzer.model import Mark, Op, Value, own_frame
-from analyzer.saved import saved_array
-from analyzer.step import Step
+from analyzer.findings.first_bad.witness import Scene, scene_of
+from analyzer.reading.model import Mark, Op, Value, own_frame
+from analyzer.reading.saved import saved_array
+from analyzer.reading.step import Step
 from analyzer.words import contents, form, number, op_at, place
 from recorder.rules.ops import COPIES
 from recorder.tracefile.schema import Kind, OpFlag, Role

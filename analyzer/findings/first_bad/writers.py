@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.findings.first_bad.masks import Mask, is_empty
-from analyzer.model import Op, Value
-from analyzer.trace import Trace
+from analyzer.reading.model import Op, Value
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import OperandFlag, ValueFlag
 
 Unwritten = Literal["outside", "lost"]  # no recorded op wrote it, or its step was not kept

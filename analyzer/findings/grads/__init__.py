@@ -8,7 +8,7 @@ from analyzer.findings.grads.answer import Grads, Layer, Parameter, Reason, Stat
 from analyzer.findings.grads.layers import layers_of, trend_of
 from analyzer.findings.grads.reasons import Reasons
 from analyzer.findings.grads.sightings import Sighting, Sightings
-from analyzer.trace import Trace
+from analyzer.reading.trace import Trace
 
 __all__ = ["Grads", "Layer", "Parameter", "Reason", "grads"]
 

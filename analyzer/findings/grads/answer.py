@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from analyzer.model import Frame
+from analyzer.reading.model import Frame
 
 Status = Literal["ok", "none", "zero", "non-finite", "not-updated", "frozen"]
 

@@ -12,9 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
-from analyzer.dtypes import FLOAT_LIMITS
-from analyzer.model import Op, Value
-from analyzer.step import Step
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Op, Value
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_ROW, MarkFlag, OperandFlag, OpFlag, Phase, Role
 
 Data = tuple[int, int]  # storage and version

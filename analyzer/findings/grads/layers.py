@@ -9,7 +9,7 @@ from analyzer.findings.grads.answer import Layer
 from analyzer.findings.grads.norms import total_norm
 from analyzer.findings.grads.reasons import Reasons
 from analyzer.findings.grads.sightings import Sighting
-from analyzer.model import Value
+from analyzer.reading.model import Value
 
 _STEEP = 1e3  # between the first layer and the last
 _STEADY = 0.75  # the share of neighbouring layers that must follow the trend

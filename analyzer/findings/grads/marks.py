@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from analyzer.step import Step
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import MarkFlag, Role
 
 AROUND_UPDATE = int(MarkFlag.BEFORE_UPDATE | MarkFlag.AFTER_UPDATE)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
-from analyzer.step import Step
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_ROW, Role
 
 

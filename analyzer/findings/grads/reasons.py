@@ -5,15 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.grads.answer import Reason
 from analyzer.findings.grads.cuts import Cuts, Fate, How
 from analyzer.findings.grads.marks import mark_rows
 from analyzer.findings.grads.norms import gradient_norms
 from analyzer.findings.grads.sightings import Sighting
 from analyzer.findings.grads.upstream import Test, Upstream, is_missing, is_non_finite, is_zero
-from analyzer.model import Frame, Node, Op, Value, library_frame, own_frame
-from analyzer.step import Step
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Frame, Node, Op, Value, library_frame, own_frame
+from analyzer.reading.step import Step
 from analyzer.words import number
 from recorder.tracefile.schema import NO_ROW, Phase, Role, ValueFlag
 

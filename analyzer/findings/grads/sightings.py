@@ -10,7 +10,7 @@ import numpy as np
 
 from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
 from analyzer.findings.grads.norms import Norms, was_skipped
-from analyzer.step import Step
+from analyzer.reading.step import Step
 from analyzer.words import form
 from recorder.tracefile.schema import NO_ROW, MarkFlag, Role, ValueFlag
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from analyzer.model import Node, Value
-from analyzer.step import Step
+from analyzer.reading.model import Node, Value
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_ROW
 
 Test = Callable[[Value | None], bool]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from analyzer.model import Frame, Op, Value
+from analyzer.reading.model import Frame, Op, Value
 
 # "carries": a bad value that came from the culprit. "holds": any other, such as a mask.
 Status = Literal["culprit", "carries", "holds", "plain"]

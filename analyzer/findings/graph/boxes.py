@@ -7,7 +7,7 @@ from analyzer.findings.graph.answer import Box, Leaf, Status
 from analyzer.findings.graph.flow import Flow
 from analyzer.findings.graph.marks import Marks
 from analyzer.findings.graph.modules import Path, common_path
-from analyzer.model import Op, Value, own_frame
+from analyzer.reading.model import Op, Value, own_frame
 from recorder.tracefile.schema import NO_ROW, Role, ValueFlag
 
 _LEAVES_LISTED = 4

@@ -11,10 +11,10 @@ from analyzer.findings.graph.answer import Box, Graph, Link, View
 from analyzer.findings.graph.arrange import Arrangement
 from analyzer.findings.graph.flow import Flow, node_flow, op_flow, without_views
 from analyzer.findings.graph.marks import Marks, find_marks, stands_in
-from analyzer.model import Op
-from analyzer.run import Run
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Op
+from analyzer.reading.run import Run
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from analyzer.words import counted, number, op_at
 from recorder.tracefile.schema import Phase, StepFlag
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzer.dtypes import FLOAT_LIMITS
-from analyzer.model import Frame
-from analyzer.step import Step
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import Frame
+from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_ROW, OperandFlag, Phase, ValueFlag
 
 Edges = dict[int, dict[int, bool]]  # for each vertex its neighbours, and whether a bad value passes between them

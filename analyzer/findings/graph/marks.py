@@ -8,7 +8,7 @@ import numpy as np
 
 from analyzer.findings.first_bad.answer import FirstBad
 from analyzer.findings.graph.flow import Edges, Flow
-from analyzer.model import Op
+from analyzer.reading.model import Op
 
 _PATH_START, _PATH_END = 3, 1
 _CONTEXT, _SURROUNDINGS, _NAMED = 3, 10, 6

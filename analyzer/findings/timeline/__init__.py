@@ -11,9 +11,9 @@ from analyzer.findings.grads.norms import gradient_norms, loss_scale, total_norm
 from analyzer.findings.timeline.answer import Extreme, Growth, Point, Series, Timeline
 from analyzer.findings.timeline.growth import find_growth
 from analyzer.findings.timeline.ranges import Ranges
-from analyzer.model import Mark
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.model import Mark
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import Kind, MarkFlag, Role, StepFlag
 
 __all__ = ["Extreme", "Growth", "Point", "Series", "Timeline", "timeline"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from analyzer.model import Frame
+from analyzer.reading.model import Frame
 
 
 @dataclass(frozen=True)

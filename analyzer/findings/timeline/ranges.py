@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzer.dtypes import FLOAT_LIMITS
 from analyzer.findings.timeline.answer import Extreme
-from analyzer.model import own_frame
-from analyzer.step import Step
-from analyzer.trace import Trace
+from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.model import own_frame
+from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from analyzer.words import place
 from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, Phase
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from analyzer.model import Frame, Op
+from analyzer.reading.model import Frame, Op
 from analyzer.words import number, place
 
 Block = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from analyzer.findings.graph import Box, Graph
-from analyzer.model import Frame, Op, TensorArgument, TorchArgument, Value
+from analyzer.reading.model import Frame, Op, TensorArgument, TorchArgument, Value
 from analyzer.render import graph_words
 from analyzer.render.report.blocks import Block, Budget, line_of, op_title
 from analyzer.words import contents, counted, form, number, place

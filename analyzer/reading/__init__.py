@@ -1,0 +1,1 @@
+"""Reads a trace as NumPy columns, and single rows as objects."""

@@ -1,0 +1,1 @@
+"""What is kept of an op that made an inf or a nan."""

@@ -1,0 +1,223 @@
+"""The slow path, for ops whose result holds an inf or a nan: witnesses, positions and saved inputs, within budgets."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+
+from recorder.capture.evidence import positions, snapshots
+from recorder.capture.evidence.witnesses import only_carries, witnesses
+from recorder.capture.ledger.calls import Call
+from recorder.capture.ledger.rows import Rows
+from recorder.capture.ledger.values import Value, Values
+from recorder.internals.operators import Growth
+from recorder.internals.private import Unobserved
+from recorder.options import Options
+from recorder.tracefile.schema import Kind, OperandFlag
+
+_BAD_STEPS_SAVED_PER_SITE = 4
+_BUDGETS_PER_RUN = 4  # so that a ruined run does not save a budget's worth in every step
+_READ = int(OperandFlag.READ)
+
+
+class _Note(NamedTuple):
+    kind: str
+    op: int
+    facts: dict[str, Any]
+    data: bytes
+
+
+class Evidence:
+    """Most of it is held until the step ends, and dropped if the step was healthy: masks are born in every step."""
+
+    def __init__(self, rows: Rows, values: Values, options: Options, report_remark: Callable[[str], None]) -> None:
+        self._rows = rows
+        self._values = values
+        self._options = options
+        self._report_remark = report_remark
+        self._budget = options.tensor_budget if options.keep_data else 0
+        self.has_requests = bool(options.save_ops or options.save_modules)
+        self._first_birth_bytes = self._budget // 2
+        self._bad_step_bytes = self._budget * _BUDGETS_PER_RUN
+        self._requested_bytes = self._budget
+        self._born_at: set[tuple[int, int]] = set()
+        self._bad_steps_saved: Counter[tuple[int, int]] = Counter()
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """Drops what is held."""
+        self._held: list[_Note] = []
+        self._held_sites: set[tuple[int, int]] = set()
+        self._held_values: set[int] = set()
+        self._held_bytes = 0
+        self._position_bytes = 0
+        self._saved: set[int] = set()
+        self._mapped: set[int] = set()
+
+    def release(self, *, inputs: bool) -> None:
+        """Adds the positions that are held to the step's rows, and with `inputs` the saved inputs too."""
+        held, self._held = self._held, []
+        for note in held:
+            is_saved_already = note.kind == "tensor" and note.facts["value"] in self._saved
+            if (inputs or note.kind in ("map", "route")) and not is_saved_already:
+                self._rows.add_note(*note)
+        if inputs:
+            self._bad_step_bytes -= self._held_bytes
+            self._bad_steps_saved.update(self._held_sites)
+        self._held_bytes, self._held_sites = 0, set()
+
+    def copy_originals(self, call: Call) -> dict[int, torch.Tensor] | None:
+        """Copies what an in-place op is about to destroy, unless the operands show that it can make nothing bad."""
+        if _cannot_go_bad(call) and not (self.has_requests and self._is_requested(call)):
+            return None
+        originals, room = {}, self._options.tensor_budget
+        with Unobserved():
+            for place in call.form.written:
+                value = call.inputs[place]
+                size = snapshots.saved_size(value.layout)
+                if call.form.access[place] & _READ and value.layout.is_dense and value.measurement and size <= room:
+                    originals[place] = snapshots.copy_of(call.tensors[place], value.layout)
+                    room -= size
+        return originals
+
+    def examine(self, call: Call) -> None:
+        """Call inside `Unobserved`, before the op's row is written."""
+        bad = [output for output, value in enumerate(call.outputs) if value.kinds and not call.operator.is_view]
+        if any(not only_carries(call, output) for output in bad):
+            self._verify_inputs(call)
+        born = [output for output in bad if not only_carries(call, output)]
+        for output in born:
+            for facts in witnesses(call, output):
+                self._rows.add_note("witness", call.index, facts if self._options.keep_data else _classes_only(facts))
+        if born or any(_reduces_inf(call, output) for output in bad):
+            self._save_birth(call)
+        if bad and self._position_bytes <= self._options.tensor_budget // 8:
+            self._hold_positions(call)
+        if self.has_requests and self._is_requested(call):
+            self._save_requested(call)
+
+    def _verify_inputs(self, call: Call) -> None:
+        """Before an op is blamed, makes sure that nothing wrote its inputs unseen."""
+        written = {call.inputs[place].storage() for place in call.form.written}
+        for place, value in enumerate(call.inputs):
+            if call.form.access[place] & _READ and value.storage() not in written:
+                call.inputs[place] = self._values.verified(call.tensors[place])
+
+    def _hold_positions(self, call: Call) -> None:
+        operands = [(value, call.operand(place)) for place, value in enumerate(call.inputs) if value.kinds]
+        for value, tensor in (*operands, *zip(call.outputs, call.results, strict=True)):
+            if tensor is not None and value.index not in self._mapped and positions.is_worth_mapping(value):
+                self._mapped.add(value.index)
+                self._hold_position(_Note("map", call.index, {"value": value.index}, positions.position_map(tensor)))
+        if call.operator.moves and operands and (moves := positions.route(call)) is not None:
+            self._hold_position(_Note("route", call.index, {}, moves))
+
+    def _hold_position(self, note: _Note) -> None:
+        self._held.append(note)
+        self._position_bytes += len(note.data) + 200
+
+    def _save_birth(self, call: Call) -> None:
+        site = (call.site.stack_id, call.operator.string_id)
+        operands = _operands(call)
+        size = sum(snapshots.saved_size(value.layout) for value, _ in operands)
+        is_first = site not in self._born_at
+        self._born_at.add(site)
+        if not self._budget:
+            return
+        if is_first and size <= self._first_birth_bytes:
+            self._first_birth_bytes -= size
+            self._write(call, operands)
+            return
+        is_fill = call.operator.moves or call.operator.family == "fill"
+        room = min(self._budget, self._bad_step_bytes) - self._held_bytes
+        if not is_fill and size <= room and self._bad_steps_saved[site] < _BAD_STEPS_SAVED_PER_SITE:
+            self._held += _notes(call, operands, self._held_values)
+            self._held_sites.add(site)
+            self._held_bytes += size + 200
+
+    def _is_requested(self, call: Call) -> bool:
+        operator, module = call.operator, self._rows.strings.text_of(call.module_id)
+        names = (operator.name, operator.name.rpartition(".")[0], operator.name.split(".")[1])
+        if any(fnmatchcase(name, pattern) for pattern in self._options.save_ops for name in names):
+            return True
+        patterns = self._options.save_modules if module else ()
+        return any(fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*") for pattern in patterns)
+
+    def _save_requested(self, call: Call) -> None:
+        results = [pair for pair in zip(call.outputs, call.results, strict=True) if _can_be_saved(pair[0])]
+        tensors = [pair for pair in (*_operands(call), *results) if pair[0].index not in self._saved]
+        size = sum(snapshots.saved_size(value.layout) for value, _ in tensors)
+        if size > self._requested_bytes:
+            self._report_remark("`tensor_budget` ran out, so not every tensor that was asked for is saved")
+            return
+        self._requested_bytes -= size
+        self._write(call, tensors)
+
+    def _write(self, call: Call, tensors: list[tuple[Value, torch.Tensor]]) -> None:
+        for note in _notes(call, tensors, self._saved):
+            self._rows.add_note(*note)
+
+
+def _can_be_saved(value: Value) -> bool:
+    return value.layout.is_dense and value.measurement is not None
+
+
+def _operands(call: Call) -> list[tuple[Value, torch.Tensor]]:
+    operands = ((value, call.operand(place)) for place, value in enumerate(call.inputs) if _can_be_saved(value))
+    return [(value, tensor) for value, tensor in operands if tensor is not None]
+
+
+def _notes(call: Call, tensors: list[tuple[Value, torch.Tensor]], done: set[int]) -> list[_Note]:
+    notes = [] if call.generator_state is None else [_Note("generator", call.index, {}, call.generator_state)]
+    for value, tensor in tensors:
+        if value.index not in done:
+            done.add(value.index)
+            form, data = snapshots.saved_form(tensor, value.layout)
+            notes.append(_Note("tensor", call.index, {"value": value.index, "form": form}, data))
+    return notes
+
+
+def _reduces_inf(call: Call, output: int) -> bool:
+    """An intended inf is blamed on the op that sums it into the loss, so that op must be replayable too."""
+    value = call.outputs[output]
+    shrinks = any(operand.kinds and operand.layout.numel > value.layout.numel for operand in call.inputs)
+    return shrinks and not value.kinds & Kind.NAN and not call.operator.moves
+
+
+def _cannot_go_bad(call: Call) -> bool:
+    growth = call.operator.growth
+    if growth is Growth.NEVER:
+        return True
+    if growth is Growth.ANY:
+        return False
+    limit = call.inputs[call.form.written[0]].layout.safe_peak
+    for value in call.inputs:
+        measurement = value.measurement
+        if measurement is None or measurement[1] or measurement[2] > limit or value.layout.safe_peak < limit:
+            return False
+    if not all(abs(scalar) <= limit for scalar in call.scalars):
+        return False
+    return growth is Growth.PRODUCT or _smallest_divisor(call) * limit >= 1
+
+
+def _smallest_divisor(call: Call) -> float:
+    divisors = [call.inputs[place] for place in call.form.divisors]
+    if divisors:
+        return min(value.measurement[3] if value.measurement else 0.0 for value in divisors)
+    if call.scalars:
+        return min(map(abs, call.scalars))
+    return abs(float(call.form.arguments.get("other") or 0))
+
+
+def _classes_only(witness: dict[str, Any]) -> dict[str, Any]:
+    """A witness without the user's numbers: only zeros, infs and nans stay."""
+    operands = [
+        {"input": operand["input"], "number": None}
+        if "number" in operand and math.isfinite(number := float(operand["number"])) and number
+        else operand
+        for operand in witness["operands"]
+    ]
+    return {**witness, "operands": operands}

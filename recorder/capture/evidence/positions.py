@@ -1,0 +1,71 @@
+"""Where a tensor's inf and nan are, so that a harmful one can be told from a harmless one beside it.
+
+Call inside `Unobserved`.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from recorder.capture.evidence.witnesses import KIND_TESTS, counts_of, numbers_of
+from recorder.capture.ledger.calls import Call
+from recorder.capture.ledger.values import Value
+from recorder.internals.tensors import PLAIN_TYPES
+from recorder.tracefile.schema import Kind
+
+_MAX_ELEMENTS = 1 << 22
+_MAX_MASK_ELEMENTS = 1 << 12  # a tensor with only -inf is most often a mask, which every healthy step makes
+_MAX_ROUTES = 1 << 16
+_INDEX_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
+
+
+def is_worth_mapping(value: Value) -> bool:
+    limit = _MAX_MASK_ELEMENTS if value.kinds == Kind.NEG_INF else _MAX_ELEMENTS
+    layout = value.layout
+    return bool(value.kinds) and layout.is_plain and layout.numel <= limit and max(counts_of(value)) < layout.numel
+
+
+def position_map(tensor: torch.Tensor) -> bytes:
+    numbers = numbers_of(tensor)
+    return b"".join(np.packbits(test(numbers).cpu().numpy()).tobytes() for test in KIND_TESTS.values())
+
+
+def route(call: Call) -> bytes | None:
+    """For an op that only moves elements, which input element each non-finite output element is.
+
+    The op is run again on labels: negative numbers that count the inputs' elements, or 0 where it fills in a constant.
+    """
+    arguments, places = call.form.arguments, call.read_positions(0)
+    if len(call.results) != 1 or arguments.get("accumulate") or "reduce" in arguments or "out" in arguments:
+        return None
+    carriers = [place for place in places if call.inputs[place].layout.dtype not in _INDEX_DTYPES]
+    sizes = [call.inputs[place].layout.numel for place in carriers]
+    limit = _MAX_MASK_ELEMENTS if call.outputs[0].kinds == Kind.NEG_INF else _MAX_ELEMENTS
+    is_plain = all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)
+    if not (is_plain and all(value.layout.is_plain for value in call.inputs)):
+        return None
+    if max(sum(sizes), call.outputs[0].layout.numel) > limit or sum(counts_of(call.outputs[0])) > _MAX_ROUTES:
+        return None
+    starts = np.cumsum([0, *sizes])
+    stand_ins = list(call.tensors)
+    for place, start, size in zip(carriers, starts.tolist(), sizes, strict=False):
+        labels = -1 - torch.arange(start, start + size, dtype=torch.float64, device=call.tensors[place].device)
+        stand_ins[place] = labels.view(call.tensors[place].shape)
+    remaining = iter(stand_ins)
+    args = [_substitute(argument, remaining) for argument in call.args]
+    moved = call.operator.func(*args, **{key: _substitute(item, remaining) for key, item in call.kwargs.items()})
+    targets = (~torch.isfinite(numbers_of(call.results[0]))).reshape(-1).nonzero().reshape(-1)
+    sources = (-1 - moved.reshape(-1)[targets]).cpu().numpy().astype(np.int64)
+    is_moved = sources >= 0
+    owners = np.searchsorted(starts, sources[is_moved], side="right") - 1
+    columns = (targets.cpu().numpy()[is_moved], np.array(carriers)[owners], sources[is_moved] - starts[owners])
+    return np.stack(columns, axis=1).astype("<i8").tobytes()
+
+
+def _substitute(argument: Any, stand_ins: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return next(stand_ins)
+    if isinstance(argument, list | tuple):
+        return [_substitute(item, stand_ins) for item in argument]
+    return 0.0 if isinstance(argument, float) else argument

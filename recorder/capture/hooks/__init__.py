@@ -1,0 +1,1 @@
+"""What sees ops, autograd nodes, compiled regions and collectives."""

@@ -1,0 +1,130 @@
+"""Records collectives without ever waiting for one: what this rank put in, and where the result will land."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from recorder.capture.hooks.deliveries import Deliveries
+from recorder.capture.ledger.calls import Call
+from recorder.capture.ledger.values import Value
+from recorder.capture.whole_ops import arguments_by_name, tensors_in, write_op
+from recorder.internals.dispatch import run_with_keys
+from recorder.internals.groups import Sequences, group_of
+from recorder.internals.operators import Growth, Operator
+from recorder.tracefile.schema import OperandFlag, ValueFlag
+from recorder.tracefile.strings import Strings
+
+if TYPE_CHECKING:
+    from recorder.session import Session
+
+_READ, _WRITTEN = OperandFlag.READ, OperandFlag.WRITTEN
+_PENDING = int(ValueFlag.PENDING)
+_REDUCES_IN_PLACE = ("allreduce", "allreduce_coalesced", "reduce")
+_ONLY_RECEIVES = ("recv", "recv_any_source", "irecv")
+
+
+class Collective(Operator):
+    """An operator with the reads and writes that its schema omits. A broadcast's differ between ranks."""
+
+    def __init__(self, func: Any, strings: Strings, *, is_root: bool) -> None:
+        super().__init__(func, strings)
+        self.growth = Growth.NEVER  # it cannot be replayed, so its operands are not worth copying
+        self._is_root = is_root
+
+    def access(self, name: str, given: dict[str, Any]) -> OperandFlag:
+        if name.startswith("out") or self.family in _ONLY_RECEIVES:
+            return _WRITTEN
+        if self.family == "broadcast":
+            overwrites = self.name.split(".")[1].endswith("_")
+            return _READ if self._is_root else _WRITTEN if overwrites else OperandFlag(0)
+        if self.family in _REDUCES_IN_PLACE or name in self.written_names or self.family == "batch_p2p_ops":
+            return _READ | _WRITTEN
+        return _READ if name != "sparse_indices" else OperandFlag(0)
+
+
+class Collectives:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._operators: dict[tuple[int, bool], Collective] = {}
+        self._sequences = Sequences()
+        self._deliveries = Deliveries()
+
+    def remove(self) -> None:
+        self._deliveries.remove()
+
+    def handle(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = self._session
+        started: list[tuple[Call, list[dict[str, Any]]]] = []
+        session.safely(self._start, operator, args, kwargs, started)
+        try:
+            result = run_with_keys(operator, args, kwargs)
+        except Exception:
+            for call, _ in started:
+                session.safely(session.observer._after_error, call)
+            raise
+        for call, notes in started:
+            session.safely(self._finish, call, notes, result)
+        return result
+
+    def contributions(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """The tensors whose elements this rank is about to send."""
+        given = arguments_by_name(operator, args, kwargs)
+        own = self._on_this_rank(operator, given)
+        return tensors_in([argument for name, argument in given.items() if own.access(name, given) & _READ])
+
+    def _on_this_rank(self, operator: Operator, given: dict[str, Any]) -> Collective:
+        is_root = operator.family == "broadcast" and group_of(given).rank() == given.get("root_rank", given.get("src"))
+        key = (id(operator.func), is_root)
+        if key not in self._operators:
+            self._operators[key] = Collective(operator.func, self._session.strings, is_root=is_root)
+        return self._operators[key]
+
+    def _start(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], started: list[Any]) -> None:
+        session, given = self._session, arguments_by_name(operator, args, kwargs)
+        own = self._on_this_rank(operator, given) if operator.is_collective else operator
+        if call := session.observer._before(own, args, kwargs):
+            device = call.tensors[0].device if call.tensors else torch.device("cpu")
+            # Ranks may differ in whether they were recording between two explicit steps.
+            part = 2 * session.rows.step + session.steps.in_explicit_step
+            notes = self._sequences.next(operator.family, given, device, part) if operator.is_collective else []
+            started.append((call, notes))
+
+    def _finish(self, call: Call, notes: list[dict[str, Any]], result: Any) -> None:
+        session, values = self._session, self._session.values
+        if not call.operator.is_collective:  # FSDP's copy of this rank's shard into its slice of the gather buffer
+            shard, buffer = result
+            write_op(session, call, [(values.written(shard), True), (values.read(buffer, False), False)])
+            return
+        values.look = self._look
+        if any(tensor.is_cpu for tensor in call.tensors):
+            self._deliveries.install(session.mode)
+        inputs = set(map(id, call.tensors))
+        made = [tensor for tensor in tensors_in(result) if id(tensor) not in inputs]
+        targets = [*_overwritten(call), *(made if call.operator.family not in ("isend", "batch_p2p_ops") else ())]
+        write_op(session, call, [(values.written(tensor, _PENDING), True) for tensor in targets], notes)
+
+    def _look(self, tensor: torch.Tensor) -> Value:
+        """A hook may look at a result before it is complete, so what it sees is never taken for what an op reads."""
+        values = self._session.values
+        value = values.read(tensor, False)
+        if value.measured or not value.flags & _PENDING:
+            return values.read(tensor)
+        if not _awaits_result(tensor):
+            value = values.read(tensor)
+            values.forget(tensor)
+        return value
+
+
+def _overwritten(call: Call) -> list[torch.Tensor]:
+    if call.operator.family == "batch_p2p_ops":
+        given = arguments_by_name(call.operator, call.args, call.kwargs)
+        return [tensor for kind, tensor in zip(given["op_list"], given["tensors"], strict=True) if "recv" in kind]
+    return [call.tensors[place] for place in call.form.written]
+
+
+def _awaits_result(tensor: torch.Tensor) -> bool:
+    """Whether it is the result of a functional collective that nothing has waited for."""
+    inner = getattr(tensor, "_local_tensor", tensor)
+    return getattr(inner, "completed", True) is False

@@ -1,0 +1,110 @@
+"""Names modules, parameters and buffers. Modules are found in the running frames, so the model gets no hooks."""
+
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, count
+
+import torch
+from torch.nn import Module
+
+from recorder.capture.ledger.values import Values
+from recorder.internals.private import Unobserved
+from recorder.stacks.modules import is_built, named_parts, named_tensors, running_modules
+from recorder.stacks.variables import user_variables
+from recorder.tracefile.schema import Role, ValueFlag
+from recorder.tracefile.strings import Strings
+
+
+class Modules:
+    """The first model's parts go by their own paths; any other's start with the variable that holds it."""
+
+    def __init__(self, strings: Strings, values: Values) -> None:
+        self._strings = strings
+        self._values = values
+        self.name_ids: dict[int, int] = {}  # by `id(module)`
+        self._watchers: dict[int, weakref.ref[Module]] = {}
+        self._roots: list[tuple[weakref.ref[Module], str, str]] = []  # with the label, and the prefix of its parts
+        self._given: list[tuple[weakref.ref[Module], str]] = []  # names from the user, which win
+        self._throwaways: dict[tuple[int, type], int] = {}
+
+    def discover(self, module: Module, stack_id: int) -> int:
+        """Names a module that `name_ids` lacks, with all the others of its model."""
+        if (stack_id, type(module)) in self._throwaways and not _has_contents(module):
+            return self._throwaways[stack_id, type(module)]
+        running = running_modules()
+        variables = [(name, item) for name, item in user_variables() if issubclass(type(item), Module)]
+        known = [root for root, _, _ in self._live_roots()]
+        visible = {id(each): each for each in chain(known, running, (item for _, item in variables), [module])}
+        parts = {key: {id(part) for part in _parts(each)} for key, each in visible.items()}
+        root = max((each for key, each in visible.items() if id(module) in parts[key]), key=lambda m: len(parts[id(m)]))
+        label = _label(root, variables)
+        if root is module and not _has_contents(module):  # such as `nn.Softmax()(x)`, made anew for each call
+            name_id = self._throwaways[stack_id, type(module)] = self._strings.id_of(label)
+            return name_id
+        others = [each for key, each in visible.items() if key not in parts[id(root)] and _has_contents(each)]
+        self._add_root(root, label, may_go_unprefixed=len(parts[id(root)]) > 1 or not others)
+        for entry in self._given_names():
+            self._name_parts(*entry)
+        return self.name_ids[id(module)]
+
+    def give_name(self, module: Module, name: str) -> None:
+        self._given = [*(entry for entry in self._given if entry[0]() is not None), (weakref.ref(module), name)]
+        self._name_parts(module, name, f"{name}.")
+
+    def tensors(self) -> Iterator[tuple[Role, str, torch.Tensor]]:
+        """Every known parameter and buffer, once."""
+        seen: set[int] = set()
+        for root, _, prefix in self._given_names() + self._live_roots():
+            for role, name, tensor in named_tensors(root, prefix):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield role, name, tensor
+
+    def roots(self) -> list[Module]:
+        return [root for root, _, _ in self._given_names() + self._live_roots()]
+
+    def _given_names(self) -> list[tuple[Module, str, str]]:
+        return [(module, name, f"{name}.") for reference, name in self._given if (module := reference()) is not None]
+
+    def _live_roots(self) -> list[tuple[Module, str, str]]:
+        return [(root, label, prefix) for reference, label, prefix in self._roots if (root := reference()) is not None]
+
+    def _add_root(self, root: Module, label: str, *, may_go_unprefixed: bool) -> None:
+        roots = self._live_roots()
+        if again := [entry for entry in roots if entry[0] is root]:  # it has gained a part
+            self._name_parts(*again[0])
+            return
+        inside = {id(part) for part in _parts(root)}
+        outer = [entry for entry in roots if id(entry[0]) not in inside]
+        taken = {label for _, label, _ in outer}
+        label = next(name for name in chain([label], (f"{label}#{n}" for n in count(2))) if name not in taken)
+        prefix = "" if may_go_unprefixed and not outer else f"{label}."
+        self._roots = [(weakref.ref(entry[0]), entry[1], entry[2]) for entry in [*outer, (root, label, prefix)]]
+        self._name_parts(root, label, prefix)
+
+    def _name_parts(self, root: Module, label: str, prefix: str) -> None:
+        for path, part in named_parts(root):
+            key = id(part)
+            self.name_ids[key] = self._strings.id_of(prefix + path if path else label)
+            self._watchers[key] = weakref.ref(part, partial(self.name_ids.pop, key))
+        self._watchers = {key: watcher for key, watcher in self._watchers.items() if key in self.name_ids}
+        with Unobserved():
+            for role, name, tensor in named_tensors(root, prefix):
+                flags = ValueFlag.PARAMETER if role is Role.PARAMETER else 0
+                self._values.give_name(tensor, self._strings.id_of(name), flags)
+
+
+def _label(root: Module, variables: list[tuple[str, Module]]) -> str:
+    """The user's variable, unless a part has that name too, as `model.model` does; otherwise the user's class."""
+    unnamed = [part for path, part in named_parts(root) if not path]  # the root, and the model inside its wrappers
+    names = (name for name, item in variables if item is root and name != "self" and name not in unnamed[-1]._modules)
+    return next(names, type(unnamed[-1]).__name__)
+
+
+def _parts(module: Module) -> Iterator[Module]:
+    return module.modules() if is_built(module) else iter([module])
+
+
+def _has_contents(module: Module) -> bool:
+    return is_built(module) and bool(module._parameters or module._buffers or module._modules)

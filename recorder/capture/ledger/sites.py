@@ -1,0 +1,119 @@
+"""A call site is one exact Python stack. Everything that follows from the stack is worked out on first sight."""
+
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+
+from torch import Tensor
+from torch.nn import Module
+
+from recorder.capture.ledger.modules import Modules
+from recorder.stacks.modules import is_built
+from recorder.stacks.sources import Sources, origin_of, within_torch
+from recorder.stacks.variables import frames_from, locals_of
+from recorder.tracefile.schema import NO_TEXT, OpFlag, Phase
+
+_MAX_SITES = 50_000
+_MODULE_CALL = Module._call_impl.__code__
+_FORMAT = Tensor.__format__.__code__
+_SCALES_LOSS = ("scale", "apply_scale", "_lazy_init_scale_growth_tracker")
+
+# The recorder's own wrappers, whose frames tell which phase the frames inside them are in.
+PHASE_MARKERS: dict[CodeType, Phase] = {}
+
+
+class Site:
+    """Depths count frames outwards from the one that called the op."""
+
+    __slots__ = (
+        "codes",
+        "flags",
+        "is_formatting",
+        "module_depth",
+        "outermost_call_depth",
+        "own_flags",
+        "phase",
+        "stack_id",
+    )
+
+    def __init__(self, frames: list[FrameType], stack_id: int) -> None:
+        self.codes = [frame.f_code for frame in frames]  # their ids are the site's key, so they must stay alive
+        self.stack_id = stack_id
+        self.is_formatting = _FORMAT in self.codes[:1]
+        self.phase = int(next(_phases(self.codes), Phase.FORWARD))
+        scales = any(_is_scaler(code) and code.co_name in _SCALES_LOSS for code in self.codes)
+        self.flags = int(OpFlag.SCALES_LOSS) if scales else 0
+        engine = (depth for depth, code in enumerate(self.codes) if PHASE_MARKERS.get(code) is Phase.BACKWARD)
+        inner = frames[: next(engine, len(frames))]
+        is_own = any(origin_of(frame.f_code.co_filename) in ("user", "library") for frame in inner)
+        self.own_flags = int(OpFlag.OWN_STACK) if is_own else 0
+        self.module_depth = None if self.phase == Phase.OPTIMIZER else _module_depth(inner)
+        calls = [depth for depth, code in enumerate(self.codes) if code is _MODULE_CALL]
+        self.outermost_call_depth = calls[-1] if calls and self.phase == Phase.FORWARD else None
+
+
+def _is_scaler(code: CodeType) -> bool:
+    return within_torch(code.co_filename).endswith("grad_scaler.py")
+
+
+def _phases(codes: list[CodeType]) -> Iterator[Phase]:
+    """The phases that the frames speak for, innermost first."""
+    for code in codes:
+        file = within_torch(code.co_filename)
+        if code in PHASE_MARKERS:
+            yield PHASE_MARKERS[code]
+        elif code is _MODULE_CALL or (_is_scaler(code) and code.co_name in _SCALES_LOSS):
+            yield Phase.FORWARD
+        elif file.startswith("optim/") or file == "nn/utils/clip_grad.py" or _is_scaler(code):
+            yield Phase.OPTIMIZER
+
+
+def _module_depth(frames: list[FrameType]) -> int | None:
+    """The frame to ask for the op's module: its `_call_impl` if it was called, since that is cheaper to read."""
+    owners = [locals_of(frame).get("self") if frame.f_code.co_varnames[:1] == ("self",) else None for frame in frames]
+    for depth, owner in enumerate(owners):
+        if issubclass(type(owner), Module) and not _is_building(owner, owners, frames):
+            calls = (outer for outer in range(depth, len(frames)) if frames[outer].f_code is _MODULE_CALL)
+            call = next(calls, None)
+            return call if call is not None and owners[call] is owner else depth
+    return None
+
+
+def _is_building(module: object, owners: list[object], frames: list[FrameType]) -> bool:
+    """A module in its constructor is not yet part of its model, so it cannot be named."""
+    methods = (frame.f_code.co_name for owner, frame in zip(owners, frames, strict=True) if owner is module)
+    return "__init__" in methods
+
+
+class Sites:
+    def __init__(self, sources: Sources, modules: Modules, on_new_stack: Callable[[list[CodeType]], None]) -> None:
+        self._sources = sources
+        self._modules = modules
+        self._on_new_stack = on_new_stack
+        self._sites: dict[tuple[int, ...], Site] = {}
+
+    def site_of(self, caller: FrameType | None) -> Site:
+        steps: list[int] = []
+        frame = caller
+        while frame is not None:
+            steps += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        key = tuple(steps)
+        return self._sites.get(key) or self._new_site(key, list(frames_from(caller)))
+
+    def _new_site(self, key: tuple[int, ...], frames: list[FrameType]) -> Site:
+        if len(self._sites) > _MAX_SITES:
+            self._sites.clear()
+        stack_id = self._sources.stack_id([(frame, frame.f_lineno) for frame in reversed(frames)])
+        site = self._sites[key] = Site(frames, stack_id)
+        self._on_new_stack(site.codes)
+        return site
+
+    def module_of(self, frame: FrameType, site: Site) -> int:
+        """The name of the module whose method is running in `frame`."""
+        module = (frame.f_locals if frame.f_code is _MODULE_CALL else locals_of(frame)).get("self")
+        name_id = self._modules.name_ids.get(id(module))
+        if name_id is not None:
+            return name_id
+        if isinstance(module, Module) and is_built(module):
+            return self._modules.discover(module, site.stack_id)
+        return NO_TEXT

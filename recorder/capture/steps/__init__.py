@@ -1,0 +1,1 @@
+"""Begins and ends steps, marks their tensors, and hands their rows to the sink."""

@@ -1,0 +1,1 @@
+"""`debug_inf_nan`, which prints as the program runs."""

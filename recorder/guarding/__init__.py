@@ -1,1 +1,0 @@
-"""Notices a bad step while the run goes on, and does what `on_bad` asks."""

@@ -1,0 +1,1 @@
+"""The events of a training loop, for any number of listeners."""

@@ -1,0 +1,1 @@
+"""Whether a step is bad, whether the ranks agree, and what `on_bad` says."""

@@ -1,0 +1,1 @@
+"""From running frames to the user's lines, variables and modules."""

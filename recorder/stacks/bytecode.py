@@ -1,0 +1,109 @@
+"""Reads the running code for what no op shows: constants that a line passes in, and what led to a `raise`.
+
+It goes by instructions and values, so neither comments nor the choice of names can change what it finds.
+"""
+
+import dis
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import takewhile
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recorder.stacks.variables import locals_of
+
+_LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
+_LOADS_OF_GLOBALS = ("LOAD_NAME", "LOAD_GLOBAL")
+_STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
+_BRANCHES = ("POP_JUMP", "JUMP_IF")
+_WELL_KNOWN = (math.inf, math.nan, np.inf, np.nan)
+
+
+class _Instruction(NamedTuple):
+    offset: int
+    line: int
+    name: str
+    argument: Any
+
+
+@lru_cache(256)
+def _instructions(code: CodeType) -> list[_Instruction]:
+    lines = {offset: line or 0 for start, stop, line in code.co_lines() for offset in range(start, stop, 2)}
+    return [
+        _Instruction(each.offset, lines[each.offset], each.opname, each.argval) for each in dis.get_instructions(code)
+    ]
+
+
+def _up_to(code: CodeType, offset: int) -> list[_Instruction]:
+    """The instruction at `offset`, then the earlier ones."""
+    return [each for each in _instructions(code) if each.offset <= offset][::-1]
+
+
+def _names(instructions: Sequence[_Instruction], kinds: tuple[str, ...]) -> Iterator[str]:
+    for each in instructions:
+        if any(kind in each.name for kind in kinds):  # Python 3.13 fuses two into one
+            yield from each.argument if isinstance(each.argument, tuple) else [each.argument]
+
+
+def _on_line(code: CodeType, line: int) -> list[_Instruction]:
+    return [each for each in _instructions(code) if each.line == line]
+
+
+def _scope(frame: FrameType) -> dict[str, Any]:
+    return {**frame.f_builtins, **frame.f_globals, **locals_of(frame)}
+
+
+@lru_cache(4096)
+def _running_call(code: CodeType, offset: int) -> list[_Instruction]:
+    earlier = _up_to(code, offset)
+    return list(takewhile(lambda each: each.line >= earlier[0].line, earlier))[::-1]
+
+
+def constants_passed(frame: FrameType) -> Iterator[float]:
+    """The infs and nans that the frame's running line spells as constants, such as `float("nan")` or `torch.inf`."""
+    scope = _scope(frame)
+    loaded: Any = None  # by the instruction before
+    for each in _running_call(frame.f_code, frame.f_lasti):
+        found: list[Any] = []
+        if each.name == "LOAD_CONST" and loaded is float and isinstance(each.argument, str):
+            with suppress(ValueError):
+                found = [float(each.argument)]
+        elif each.name == "LOAD_CONST":
+            found = list(each.argument) if isinstance(each.argument, tuple) else [each.argument]
+        elif each.name == "LOAD_ATTR" and type(loaded) is ModuleType:
+            found = [vars(loaded).get(each.argument)]
+        elif variables := [scope.get(name, 0.0) for name in _names([each], _LOADS)]:
+            loaded = variables[-1]
+            if each.name in _LOADS_OF_GLOBALS and any(loaded is known for known in _WELL_KNOWN):
+                yield loaded
+            continue
+        loaded = loaded if each.name == "PUSH_NULL" else None
+        yield from (number for number in found if type(number) is float and not math.isfinite(number))
+
+
+def guarding_line(code: CodeType, offset: int) -> int | None:
+    """The line of the innermost `if` or `assert` whose branch holds the instruction."""
+    branches = (each for each in _up_to(code, offset) if each.name.startswith(_BRANCHES))
+    return next((each.line for each in branches if each.argument > offset), None)
+
+
+def is_raise(code: CodeType, offset: int) -> bool:
+    return any(each.name == "RAISE_VARARGS" for each in _up_to(code, offset)[:1])
+
+
+def feeds(code: CodeType, first_line: int, second_line: int) -> bool:
+    """Whether the second line is the first, or reads a variable that the first sets."""
+    stored = set(_names(_on_line(code, first_line), _STORES))
+    return first_line == second_line or not stored.isdisjoint(_names(_on_line(code, second_line), _LOADS))
+
+
+def reads_non_finite(frame: FrameType, line: int) -> bool:
+    """Whether the line reads a variable that holds inf or nan, as a number or in a NumPy array."""
+    scope = _scope(frame)
+    variables = (scope.get(name) for name in _names(_on_line(frame.f_code, line), _LOADS))
+    arrays = (np.asarray(each) for each in variables if issubclass(type(each), float | np.floating | np.ndarray))
+    return any(array.dtype.kind in "fc" and not np.isfinite(array).all() for array in arrays)

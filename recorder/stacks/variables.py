@@ -1,0 +1,67 @@
+"""Reads the variables of running frames, to call things by the names that the user gave them."""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any
+
+from recorder.stacks.sources import origin_of
+
+_MAX_ITEMS = 200  # of one container
+_LOCALS_ARE_A_SNAPSHOT = sys.version_info < (3, 13)
+_CO_OPTIMIZED = 1
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def program_frames() -> list[FrameType]:
+    """The running frames, innermost first, less the recorder's own."""
+    return [frame for frame in frames_from(sys._getframe()) if origin_of(frame.f_code.co_filename) != "recorder"]
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of the frame's locals that leaves nothing behind in the frame."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # The frame's own snapshot would keep deleted tensors alive. Empty it, unless the program holds it as `locals()`.
+    held_by_program = sys.getrefcount(snapshot) > 3
+    if _LOCALS_ARE_A_SNAPSHOT and frame.f_code.co_flags & _CO_OPTIMIZED and not held_by_program and not frame.f_trace:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            snapshot.pop(name, None)
+    return found
+
+
+def user_variables() -> Iterator[tuple[str, Any]]:
+    """The variables of the user's frames, innermost first, then what those hold one level down."""
+    frames = [frame for frame in frames_from(sys._getframe()) if origin_of(frame.f_code.co_filename) == "user"]
+    scopes = [*map(locals_of, frames), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
+    variables = [(name, item) for scope in scopes for name, item in list(scope.items()) if not name.startswith("_")]
+    yield from variables
+    for name, holder in variables:
+        yield from islice(_members(name, holder), _MAX_ITEMS)
+
+
+def _members(name: str, holder: Any) -> Iterator[tuple[str, Any]]:
+    # Types are tested directly, since `isinstance` and attribute access can run a proxy object's code.
+    kind = type(holder)
+    if kind in (list, tuple):
+        yield from ((f"{name}[{index}]", item) for index, item in enumerate(holder))
+    elif kind is dict:
+        yield from ((f"{name}[{key!r}]", item) for key, item in list(holder.items()) if type(key) in (str, int))
+    elif kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
+        try:
+            attributes = list(object.__getattribute__(holder, "__dict__").items())
+        except Exception:
+            return
+        prefix = "" if name == "self" else f"{name}."
+        yield from ((f"{prefix}{key}", item) for key, item in attributes)
+
+
+def variable_name(target: object) -> str:
+    """The user's name for an object, or ""."""
+    return next((name for name, item in user_variables() if item is target and name != "self"), "")
