@@ -74,23 +74,30 @@ def show(trace: Trace, op_id: str) -> OpDetails:
     op = trace.op(op_id)
     step = trace.step(op.step)
     inputs = (
-        _operand(step, f"input{position}", value, _producer(step, value, op.index), ())
+        _operand(trace, f"input{position}", value, _producer(trace, value, op.index), ())
         for position, value in enumerate(op.inputs)
     )
     outputs = (
-        _operand(step, f"output{position}", value, None, _consumers(step, value, op.index))
+        _operand(trace, f"output{position}", value, None, _consumers(step, value, op.index))
         for position, value in enumerate(op.outputs)
     )
     witnesses = tuple(note.facts for note in step.notes("witness", op.index))
     return OpDetails(
-        op, tuple(inputs), tuple(outputs), _forward_op(step, op), _source(trace, op), witnesses, trace.gaps
+        op,
+        tuple(inputs),
+        tuple(outputs),
+        trace.forward_op(op.step, op.node_index),
+        _source(trace, op),
+        witnesses,
+        trace.gaps,
     )
 
 
-def _operand(step: Step, label: str, value: Value, producer: Op | None, consumers: tuple[Op, ...]) -> Operand:
+def _operand(trace: Trace, label: str, value: Value, producer: Op | None, consumers: tuple[Op, ...]) -> Operand:
+    step = trace.step(value.step)
     saved = saved_array(step, value)
     histogram = None if saved is None else _histogram(saved)
-    samples = tuple(_samples(value)) if step.trace.setup.get("options", {}).get("keep_data", True) else ()
+    samples = tuple(_samples(value)) if trace.options.get("keep_data", True) else ()
     return Operand(label, value, _name(step, value), producer, consumers, samples, saved, histogram)
 
 
@@ -113,10 +120,10 @@ def _rows_with_data(step: Step, value: Value, flag: OperandFlag) -> NDArray[np.b
     return rows
 
 
-def _producer(step: Step, value: Value, before: int) -> Op | None:
+def _producer(trace: Trace, value: Value, before: int) -> Op | None:
     if value.flags & ValueFlag.OUTSIDE:
         return None
-    trace = step.trace
+    step = trace.step(value.step)
     numbers = trace.step_numbers[: trace.step_numbers.index(step.number) + 1]
     for searched in map(trace.step, reversed(numbers[-_STEPS_SEARCHED:])):
         writers = searched.operand_ops[
@@ -149,14 +156,6 @@ def _histogram(array: NDArray[Any]) -> Histogram | None:
     edges = np.unique(np.clip(low * (1 - shares) + high * shares, low, high))  # `high - low` could overflow
     edges = edges if len(edges) > 1 else np.array([low, high])
     return Histogram(tuple(edges.tolist()), tuple(np.histogram(numbers, edges)[0].tolist()))
-
-
-def _forward_op(step: Step, op: Op) -> Op | None:
-    made_by = None if op.node_index is None else step.node(op.node_index).forward_op
-    if made_by is None or not step.trace.has_step(made_by[0]):
-        return None
-    forward = step.trace.step(made_by[0])
-    return forward.op(made_by[1]) if made_by[1] < len(forward) else None
 
 
 def _source(trace: Trace, op: Op) -> tuple[tuple[int, str], ...]:

@@ -1,20 +1,17 @@
 """One step of a trace: its columns as NumPy arrays, and single rows as objects."""
 
-from __future__ import annotations
-
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.reading.model import Mark, Node, Op, PhaseName, Summary, Value
 from analyzer.reading.notes import Note, Notes
+from analyzer.reading.texts import Texts
 from recorder.tracefile import schema
+from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.schema import NO_ROW, MarkFlag, OperandFlag, OpFlag, Role, StepFlag, ValueFlag
-
-if TYPE_CHECKING:
-    from analyzer.reading.trace import Trace
 
 PHASES: tuple[PhaseName, ...] = ("forward", "backward", "optimizer")
 _SUMMARY_FIELDS = schema.SUMMARY.names or ()
@@ -24,8 +21,10 @@ _WHOLE_COLUMN_ROWS = 200_000  # in a longer step, single rows are read from the 
 class Step:
     """Get one from `Trace.step`. Indices are relative to the step, as in docs/trace-format.md."""
 
-    def __init__(self, trace: Trace, number: int, flags: StepFlag, spans: dict[str, tuple[int, int]]) -> None:
-        self.trace = trace
+    def __init__(
+        self, file: TraceFile, texts: Texts, rank: int, number: int, flags: StepFlag, spans: dict[str, tuple[int, int]]
+    ) -> None:
+        self.file, self.texts, self.rank = file, texts, rank
         self.number = number
         self.flags = flags
         self._spans = spans
@@ -42,14 +41,14 @@ class Step:
 
     def column(self, table: str, name: str) -> NDArray[Any]:
         if (table, name) not in self._columns:
-            self._columns[table, name] = self.trace.file.column(table, name, *self._spans[table])
+            self._columns[table, name] = self.file.column(table, name, *self._spans[table])
         return self._columns[table, name]
 
     def _cell(self, table: str, name: str, row: int) -> Any:
         if self.rows(table) <= _WHOLE_COLUMN_ROWS or (table, name) in self._columns:
             return self.column(table, name).item(row)
         start = self._spans[table][0] + row
-        return self.trace.file.column(table, name, start, start + 1).item(0)
+        return self.file.column(table, name, start, start + 1).item(0)
 
     @cached_property
     def operand_starts(self) -> NDArray[np.int64]:
@@ -79,7 +78,7 @@ class Step:
 
     def summary_column(self, name: str, missing: float = 0) -> NDArray[Any]:
         """One summary field for each value, with `missing` where it was not measured."""
-        column = self.trace.file.column("summaries", name, *self._spans["summaries"])
+        column = self.file.column("summaries", name, *self._spans["summaries"])
         return np.append(column, np.array(missing).astype(column.dtype))[self.summary_rows]
 
     @cached_property
@@ -120,15 +119,14 @@ class Step:
         if borrowed and not name:  # `weight.t()` is still the weight
             name = self._cell("values", "name", self._cell("values", "like", index))
         ordered = not (borrowed and flags & ValueFlag.REORDERED)
-        texts = self.trace.texts
         return Value(
             self.number,
             index,
-            texts.name(name),
+            self.texts.name(name),
             storage,
             version,
             offset,
-            texts.layout(layout),
+            self.texts.layout(layout),
             ValueFlag(flags),
             summary,
             ordered,
@@ -153,18 +151,17 @@ class Step:
         values = tuple(self.value(value) for value in self.column("operands", "value")[rows].tolist())
         operand_flags = tuple(OperandFlag(bits) for bits in self.column("operands", "flags")[rows].tolist())
         scalars = self.column("scalars", "number")[slice(*self.scalar_starts[index : index + 2])].tolist()
-        texts = self.trace.texts
         return Op(
             step=self.number,
             index=index,
-            rank=self.trace.rank,
-            operator=texts.operator(operator),
+            rank=self.rank,
+            operator=self.texts.operator(operator),
             phase=PHASES[phase],
-            module=texts.name(int(self.op_modules[index])),
-            node=None if node == NO_ROW else texts.name(self._cell("nodes", "name", node)),
+            module=self.texts.name(int(self.op_modules[index])),
+            node=None if node == NO_ROW else self.texts.name(self._cell("nodes", "name", node)),
             node_index=None if node == NO_ROW else node,
-            stack=texts.stack(int(self.op_stacks[index])),
-            arguments=texts.arguments(arguments, scalars),
+            stack=self.texts.stack(int(self.op_stacks[index])),
+            arguments=self.texts.arguments(arguments, scalars),
             inputs=values[:inputs],
             outputs=values[inputs:],
             input_flags=operand_flags[:inputs],
@@ -192,15 +189,14 @@ class Step:
         )
         gradients = self._rows_of_node("gradients", index, ("emitted", "slot", "value"))
         edges = self._rows_of_node("edges", index, ("slot", "target", "target_slot"))
-        texts = self.trace.texts
         return Node(
             step=self.number,
             index=int(index),
-            name=texts.name(name) or "?",
+            name=self.texts.name(name) or "?",
             sequence=sequence,
             forward_op=None if forward == NO_ROW else (self.number - back, forward),
-            stack=texts.stack(stack),
-            module=texts.name(module),
+            stack=self.texts.stack(stack),
+            module=self.texts.name(module),
             leaf=None if leaf == NO_ROW else self.value(leaf),
             edges={slot: (target, target_slot) for slot, target, target_slot in edges},
             received={slot: self.value(value) for emitted, slot, value in gradients if not emitted},
@@ -221,10 +217,15 @@ class Step:
         position, role, name, value, optimizer, flags = (
             self._cell("marks", name, row) for name in schema.STEP_TABLES["marks"].names or ()
         )
-        texts = self.trace.texts
         marked = None if value == NO_ROW else self.value(value)
         return Mark(
-            self.number, position, Role(role), texts.name(name) or "", marked, texts.name(optimizer), MarkFlag(flags)
+            self.number,
+            position,
+            Role(role),
+            self.texts.name(name) or "",
+            marked,
+            self.texts.name(optimizer),
+            MarkFlag(flags),
         )
 
     def marks(self, role: Role) -> list[Mark]:
@@ -242,7 +243,7 @@ class Step:
     @cached_property
     def _notes(self) -> Notes:
         spans = self._spans
-        return Notes(self.trace.file, "", spans["notes"], spans["note_text"][0], spans["note_data"][0])
+        return Notes(self.file, "", spans["notes"], spans["note_text"][0], spans["note_data"][0])
 
     def consumers(self, value: int) -> list[Op]:
         """The ops of this step that take this very value as an input."""

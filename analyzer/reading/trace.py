@@ -67,7 +67,7 @@ class Trace:
     def _read_step(self, number: int) -> Step:
         row = self._row_of_step[number]
         spans = {table: (int(starts[row]), int(starts[row + 1])) for table, starts in self.starts.items()}
-        return Step(self, number, StepFlag(int(self.step_flags[row])), spans)
+        return Step(self.file, self.texts, self.rank, number, StepFlag(int(self.step_flags[row])), spans)
 
     def steps(self) -> Iterator[Step]:
         return (self.step(number) for number in self.step_numbers)
@@ -85,6 +85,13 @@ class Trace:
             raise AnalysisError(f"no op `{op_id}` in the trace; {nearest}")
         return step.op(index)
 
+    def forward_op(self, step: int, node: int | None) -> Op | None:
+        """The op that made an autograd node of this step, if the trace holds it."""
+        made_by = None if node is None else self.step(step).node(node).forward_op
+        if made_by is None or not self.has_step(made_by[0]) or made_by[1] >= len(self.step(made_by[0])):
+            return None
+        return self.step(made_by[0]).op(made_by[1])
+
     def notes(self, kind: str) -> list[Note]:
         return self._notes.find(kind)
 
@@ -96,6 +103,11 @@ class Trace:
     def setup(self) -> dict[str, Any]:
         """Versions, device, seeds, flags and options."""
         return {key: fact for note in self.notes("setup") for key, fact in note.facts.items()}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What the recorder was asked to do."""
+        return dict(self.setup.get("options", {}))
 
     @cached_property
     def exception(self) -> dict[str, Any] | None:

@@ -152,7 +152,7 @@ class Judge:
         """From here on, what was measured replaces what was feared."""
         for side, value in enumerate((self.inputs.a[link], self.inputs.b[link])):
             numel = self.pairing.blocks[side].values.numel
-            unpaired = sources[side] >= 0 and self.pairing.twin[side][sources[side]] < 0
+            unpaired = sources[side] >= 0 and self.pairing.partner[side][sources[side]] < 0
             if unpaired and numel[value] == numel[sources[side]] and self.pairing.in_order[link]:
                 self.pairing.error[side][sources[side]] = self.inputs.distance[link]
                 self._taint[side].pop(sources[side], None)
@@ -178,10 +178,10 @@ class Judge:
     def _is_out_of_turn(self, source: int, link: int) -> bool:
         """Whether the second run made this earlier than the first did, so that its distance is not yet vetted."""
         pairing = self.pairing
-        twin = pairing.twin[1][source]
-        if twin < 0 or source in self._reestimated:
+        partner = pairing.partner[1][source]
+        if partner < 0 or source in self._reestimated:
             return False
-        if pairing.a.position[pairing.a.writer[twin]] < pairing.a.position[pairing.nodes[0][self.inputs.pair[link]]]:
+        if pairing.a.position[pairing.a.writer[partner]] < pairing.a.position[pairing.nodes[0][self.inputs.pair[link]]]:
             return False
         self._reestimated.add(source)
         return True

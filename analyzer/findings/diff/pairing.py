@@ -51,9 +51,9 @@ class Pairing:
         self._find_pairs()
         self.inputs, self.outputs = self._pair_inputs(), self._pair_outputs()
         self._use_saved_tensors()
-        # For each written value: its counterpart, and its distance from it (nan until that is known).
-        self.twin = np.full(len(a.source), -1, np.int32), np.full(len(b.source), -1, np.int32)
-        self.twin[0][self.outputs.a], self.twin[1][self.outputs.b] = self.outputs.b, self.outputs.a
+        # For each written value: its partner in the other run, and its distance from it (nan until that is known).
+        self.partner = np.full(len(a.source), -1, np.int32), np.full(len(b.source), -1, np.int32)
+        self.partner[0][self.outputs.a], self.partner[1][self.outputs.b] = self.outputs.b, self.outputs.a
         self.error = np.full(len(a.source), np.nan, np.float32), np.full(len(b.source), np.nan, np.float32)
         self.error[0][self.outputs.a] = self.error[1][self.outputs.b] = self.outputs.distance.clip(max=1)
         self._bound_inputs()
@@ -128,7 +128,7 @@ class Pairing:
         (a, b), inputs = self.blocks, self.inputs
         ours, theirs = a.source[inputs.a], b.source[inputs.b]
         self.in_order = a.values.frame[inputs.a] == b.values.frame[inputs.b]
-        self.wired = (ours >= 0) & (self.twin[0][ours] == theirs) & (theirs >= 0)
+        self.wired = (ours >= 0) & (self.partner[0][ours] == theirs) & (theirs >= 0)
         self._rewire(np.flatnonzero(~self.wired & (ours >= 0) & (theirs >= 0)))
         self.given = (ours < 0) & (theirs < 0)
         earlier = self.given & ~(a.is_outside(inputs.a) & b.is_outside(inputs.b)) & (self.carried > 0)
@@ -151,8 +151,8 @@ class Pairing:
         """An extra op that gave back the very bits of a paired result, as `x * 1` does, passes that result on."""
         sources = self.a.source[self.inputs.a[rows]], self.b.source[self.inputs.b[rows]]
         for side, block in enumerate(self.blocks):
-            before, after = self.twin[1 - side][sources[1 - side]], sources[side]
-            extra = (before >= 0) & (self.twin[side][after] < 0) & (block.values.row[after] >= 0)
+            before, after = self.partner[1 - side][sources[1 - side]], sources[side]
+            extra = (before >= 0) & (self.partner[side][after] < 0) & (block.values.row[after] >= 0)
             near = (self.inputs.distance[rows] < GROSS) & self.in_order[rows]
             self.wired[rows] |= extra & near & ~block.values.unequal(before, block.values, after)
 
@@ -161,7 +161,7 @@ class Pairing:
         block, values = self.blocks[side], (self.inputs.a, self.inputs.b)[side]
         rows = np.flatnonzero(quiet & (block.source[values] >= 0) & (block.values.row[values] >= 0))
         sources = block.source[values[rows]]
-        whole = (block.values.numel[sources] == block.values.numel[values[rows]]) & (self.twin[side][sources] < 0)
+        whole = (block.values.numel[sources] == block.values.numel[values[rows]]) & (self.partner[side][sources] < 0)
         self.error[side][sources[whole]] = self.inputs.distance[rows[whole]]
 
     def _find_other_bits(self, rows: Array) -> None:
@@ -183,8 +183,8 @@ class Pairing:
         values = self.inputs.a[rows], self.inputs.b[rows]
         block, other = self.blocks[side], self.blocks[1 - side]
         plain = other.source[values[1 - side]]
-        before, after = self.twin[1 - side][plain], block.source[values[side]]
-        found = (before >= 0) & (after >= 0) & (self.twin[side][after] < 0) & (self.error[side][before] < GROSS)
+        before, after = self.partner[1 - side][plain], block.source[values[side]]
+        found = (before >= 0) & (after >= 0) & (self.partner[side][after] < 0) & (self.error[side][before] < GROSS)
         found &= block.values.numel[after] == block.values.numel[values[side]]
         change = block.values.distance(before, block.values, after)
         limit = own_rounding(np.maximum(block.values.eps[before], block.path_eps[values[side]]))

@@ -8,7 +8,7 @@ from analyzer.findings.first_bad.kernels import kernel_cause
 from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS
 from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF
-from analyzer.findings.first_bad.witness import Scene
+from analyzer.findings.first_bad.witness import BadElement
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.words import number
 from recorder.rules.ops import LOGARITHMS, SPREADS
@@ -41,91 +41,91 @@ _NO_POLES = frozenset(
 )
 
 
-def _division(scene: Scene) -> Cause | None:
-    family = scene.family
+def _division(element: BadElement) -> Cause | None:
+    family = element.family
     if family in ("div", "true_divide", "floor_divide", "fmod", "remainder"):
-        top, name = scene.number("self"), "other" if "other" in scene.op.arguments else "scalar"
+        top, name = element.number("self"), "other" if "other" in element.op.arguments else "scalar"
     elif family == "addcdiv":
-        top, name = scene.number("tensor1"), "tensor2"
-    elif family in ("reciprocal", "rsqrt") or (family == "pow" and (scene.number("exponent") or 0) < 0):
+        top, name = element.number("tensor1"), "tensor2"
+    elif family in ("reciprocal", "rsqrt") or (family == "pow" and (element.number("exponent") or 0) < 0):
         top, name = 1.0, "self"
     else:
         return None
-    bottom = scene.number(name)
+    bottom = element.number(name)
     if bottom is not None and top is not None and math.isinf(top) and math.isinf(bottom):
         return Cause("inf-over-inf", "inf / inf", "keep the inf out of this division")
     remedy = "keep the divisor away from 0 (clamp it, or add an epsilon), or leave these elements out before dividing"
     if bottom != 0:
-        if not (bottom and scene.kind & INF and scene.operands_are_finite):
+        if not (bottom and element.kind & INF and element.operands_are_finite):
             return None
         if top is not None and abs(top * bottom) < 1:  # the divisor is further from 1 than the dividend
-            return Cause("overflow", f"{_overflow(scene).explanation}: the divisor is almost 0", remedy)
-        return _overflow(scene)
+            return Cause("overflow", f"{_overflow(element).explanation}: the divisor is almost 0", remedy)
+        return _overflow(element)
     if top == 0:
         return Cause("zero-over-zero", "0 / 0", remedy, zero=name)
     return Cause("division-by-zero", "division by 0", remedy, zero=name)
 
 
-def _logarithm(scene: Scene) -> Cause | None:
-    name = "other" if scene.family == "xlogy" else "self"
-    operand = scene.number(name)
-    if scene.family not in LOGARITHMS | {"xlogy"} or operand is None:
+def _logarithm(element: BadElement) -> Cause | None:
+    name = "other" if element.family == "xlogy" else "self"
+    operand = element.number(name)
+    if element.family not in LOGARITHMS | {"xlogy"} or operand is None:
         return None
-    operand += scene.family == "log1p"
+    operand += element.family == "log1p"
     if operand == 0:
         remedy = "clamp the operand above 0, or use a fused form: `log_softmax`, `logsigmoid`, a loss `_with_logits`"
         return Cause("log-of-zero", "log of 0", remedy, zero=name)
     if operand < 0:
         remedy = "make the operand positive first, or clamp it"
-        if scene.family == "xlogy" and scene.values.get("self") == scene.values.get("other"):
+        if element.family == "xlogy" and element.values.get("self") == element.values.get("other"):
             remedy = "p * log(p) needs probabilities; if `kl_div` is given log-probabilities, pass `log_target=True`"
         return Cause("log-of-negative", "log of a negative number", remedy)
     return None
 
 
-def _domain(scene: Scene) -> Cause | None:
-    operand, exponent = scene.number("self"), scene.number("exponent")
+def _domain(element: BadElement) -> Cause | None:
+    operand, exponent = element.number("self"), element.number("exponent")
     if operand is None:
         return None
-    if scene.family == "pow" and operand < 0 and exponent is not None and exponent % 1:
+    if element.family == "pow" and operand < 0 and exponent is not None and exponent % 1:
         remedy = "clamp the base at a small positive number, or raise its `abs()` and restore the sign"
         return Cause("out-of-domain", "a negative number to a fractional power", remedy)
-    low, high = _DOMAINS.get(scene.family, (-math.inf, math.inf))
-    if operand < low or operand > high or (scene.family in _POLES_AT_ENDS and operand in (low, high)):
+    low, high = _DOMAINS.get(element.family, (-math.inf, math.inf))
+    if operand < low or operand > high or (element.family in _POLES_AT_ENDS and operand in (low, high)):
         bounds = f"above {low}" if math.isinf(high) else f"inside ({low}, {high})"
         return Cause(
             "out-of-domain",
-            f"{number(operand)} is outside the domain of {scene.family}",
+            f"{number(operand)} is outside the domain of {element.family}",
             f"clamp the operand to just {bounds}",
         )
     return None
 
 
-def _infinities(scene: Scene) -> Cause | None:
-    operands = list(scene.numbers.values())
+def _infinities(element: BadElement) -> Cause | None:
+    operands = list(element.numbers.values())
     infinite = sum(map(math.isinf, operands))
-    if scene.kind != NAN:
+    if element.kind != NAN:
         return None
-    if scene.family in ("mul", "addcmul") and infinite and 0 in operands:
-        zero = next(name for name, operand in scene.numbers.items() if operand == 0)
+    if element.family in ("mul", "addcmul") and infinite and 0 in operands:
+        zero = next(name for name, operand in element.numbers.items() if operand == 0)
         remedy = "select with `masked_fill` or `torch.where` instead of multiplying"
         return Cause("zero-times-inf", "0 * inf", remedy, zero=zero)
-    if (scene.family in ("add", "sub", "rsub", "lerp") and infinite > 1) or _cancels_infs(scene):
+    if (element.family in ("add", "sub", "rsub", "lerp") and infinite > 1) or _cancels_infs(element):
         remedy = "use a large finite number in place of the inf, or mask after this op"
         return Cause("inf-minus-inf", "inf - inf", remedy)
-    if scene.family in MATRIX_PRODUCTS and any(row["pos_inf"] or row["neg_inf"] for row in scene.slices.values()):
+    if element.family in MATRIX_PRODUCTS and any(row["pos_inf"] or row["neg_inf"] for row in element.slices.values()):
         remedy = "replace the inf before this op; a max over a fully masked row leaves one, for example"
         return Cause("inf-in-product", "an inf in a matrix product gives inf - inf or 0 * inf", remedy)
     return None
 
 
-def _cancels_infs(scene: Scene) -> bool:
-    kinds = {name: value.kinds for name, value in scene.values.items()}
-    if scene.family in _DISTANCES:
+def _cancels_infs(element: BadElement) -> bool:
+    kinds = {name: value.kinds for name, value in element.values.items()}
+    if element.family in _DISTANCES:
         return bool(kinds.get("self", 0) & kinds.get("target", 0) & INF)
-    if scene.family not in ("sum", "mean"):
+    if element.family not in ("sum", "mean"):
         return False
-    row = scene.slices.get("self")
+    row = element.slices.get("self")
     return bool(row["pos_inf"] and row["neg_inf"]) if row else kinds.get("self") == INF
 
 
@@ -134,9 +134,9 @@ def fully_masked_row() -> Cause:
     return Cause("fully-masked-row", "every element of a row is masked with -inf", remedy)
 
 
-def _softmax(scene: Scene) -> Cause | None:
-    row = scene.slices.get("self")
-    if scene.family not in SOFTMAX or row is None:
+def _softmax(element: BadElement) -> Cause | None:
+    row = element.slices.get("self")
+    if element.family not in SOFTMAX or row is None:
         return None
     if row["neg_inf"] == row["numel"]:
         return fully_masked_row()
@@ -147,27 +147,27 @@ def _softmax(scene: Scene) -> Cause | None:
     )
 
 
-def _too_few(scene: Scene) -> Cause | None:
-    operand = scene.values.get("self")
-    if operand is None or scene.kind != NAN:
+def _too_few(element: BadElement) -> Cause | None:
+    operand = element.values.get("self")
+    if operand is None or element.kind != NAN:
         return None
-    weight = scene.op.outputs[-1].summary if "nll_loss" in scene.family else None
-    if (scene.family in _MEANS and not operand.layout.numel) or (weight and weight.max == 0):
+    weight = element.op.outputs[-1].summary if "nll_loss" in element.family else None
+    if (element.family in _MEANS and not operand.layout.numel) or (weight and weight.max == 0):
         what = "every target is ignored, so the mean is over no elements" if weight else "a mean over no elements"
         return Cause(
             "empty-mean", what, "skip this term when nothing is selected, or divide its sum by `count.clamp(min=1)`"
         )
-    count = operand.layout.numel // max(scene.result.layout.numel, 1)
-    correction = scene.op.arguments.get("correction")
-    if scene.family in SPREADS and count <= (1 if correction is None else correction):
+    count = operand.layout.numel // max(element.result.layout.numel, 1)
+    correction = element.op.arguments.get("correction")
+    if element.family in SPREADS and count <= (1 if correction is None else correction):
         remedy = "pass `correction=0`, or drop batches this small (`drop_last=True`)"
         return Cause("too-few-elements", f"the unbiased spread of {count} element{'s' * (count != 1)}", remedy)
     return None
 
 
-def _ctc(scene: Scene) -> Cause | None:
-    frames, labels = scene.op.arguments.get("input_lengths"), scene.op.arguments.get("target_lengths")
-    if scene.family != "ctc_loss" or not (isinstance(frames, list) and isinstance(labels, list)):
+def _ctc(element: BadElement) -> Cause | None:
+    frames, labels = element.op.arguments.get("input_lengths"), element.op.arguments.get("target_lengths")
+    if element.family != "ctc_loss" or not (isinstance(frames, list) and isinstance(labels, list)):
         return None
     if any(length < needed for length, needed in zip(frames, labels, strict=False)):
         remedy = "drop such samples, or pass `zero_infinity=True`"
@@ -175,11 +175,15 @@ def _ctc(scene: Scene) -> Cause | None:
     return None
 
 
-def _cast(scene: Scene) -> Cause | None:
-    operand, limits = scene.values.get("src") or scene.values.get("self"), FLOAT_LIMITS.get(scene.result.dtype)
-    if scene.family not in _CASTS or not (operand and operand.summary and limits) or operand.summary.peak <= limits.max:
+def _cast(element: BadElement) -> Cause | None:
+    operand, limits = element.values.get("src") or element.values.get("self"), FLOAT_LIMITS.get(element.result.dtype)
+    if (
+        element.family not in _CASTS
+        or not (operand and operand.summary and limits)
+        or operand.summary.peak <= limits.max
+    ):
         return None
-    explanation = f"a cast from {operand.dtype} to {scene.result.dtype}, which ends at {number(limits.max)}"
+    explanation = f"a cast from {operand.dtype} to {element.result.dtype}, which ends at {number(limits.max)}"
     return Cause(
         "cast-overflow",
         explanation,
@@ -188,35 +192,35 @@ def _cast(scene: Scene) -> Cause | None:
     )
 
 
-def _adds_to_lowest(scene: Scene) -> bool:
-    limits = FLOAT_LIMITS.get(scene.result.dtype)
-    if limits is None or scene.family != "add" or scene.kind != NEG_INF:
+def _adds_to_lowest(element: BadElement) -> bool:
+    limits = FLOAT_LIMITS.get(element.result.dtype)
+    if limits is None or element.family != "add" or element.kind != NEG_INF:
         return False
-    return any(math.isclose(operand, -limits.max, rel_tol=1e-6) for operand in scene.numbers.values())
+    return any(math.isclose(operand, -limits.max, rel_tol=1e-6) for operand in element.numbers.values())
 
 
-def _overflow(scene: Scene) -> Cause:
-    dtype = scene.result.dtype
+def _overflow(element: BadElement) -> Cause:
+    dtype = element.result.dtype
     limit = f", which ends at {number(FLOAT_LIMITS[dtype].max)}" if dtype in FLOAT_LIMITS else ""
-    if _adds_to_lowest(scene):
+    if _adds_to_lowest(element):
         remedy = "`finfo(dtype).min` leaves no room to add to: join the masks as booleans, and use `masked_fill`"
     elif dtype == "float16" or dtype.startswith("float8"):
         remedy = "compute this in float32 or bfloat16, or scale its operands down"
-    elif scene.family in ("exp", "expm1", "exp2", "prod", "cumprod"):
+    elif element.family in ("exp", "expm1", "exp2", "prod", "cumprod"):
         remedy = "clamp the operand, or stay in log space (`logsumexp`, `softplus`, a sum of logs)"
     else:
         remedy = "find why the operands are this large: check the learning rate, the scale of the inputs and clipping"
     return Cause("overflow", f"overflow of {dtype}{limit}", remedy, huge=True)
 
 
-def _plain_overflow(scene: Scene) -> Cause | None:
-    is_power = scene.family == "pow" and (scene.number("self") or (scene.number("exponent") or 0) > 0)
-    has_no_pole = scene.family in _NO_POLES or is_power or "collective" in scene.op.operator.traits
-    is_finite = scene.operands_are_finite or scene.family in ("addmm", "baddbmm")
-    return _overflow(scene) if has_no_pole and is_finite and scene.kind & INF else None
+def _plain_overflow(element: BadElement) -> Cause | None:
+    is_power = element.family == "pow" and (element.number("self") or (element.number("exponent") or 0) > 0)
+    has_no_pole = element.family in _NO_POLES or is_power or "collective" in element.op.operator.traits
+    is_finite = element.operands_are_finite or element.family in ("addmm", "baddbmm")
+    return _overflow(element) if has_no_pole and is_finite and element.kind & INF else None
 
 
-_RULES: tuple[Callable[[Scene], Cause | None], ...] = (
+_RULES: tuple[Callable[[BadElement], Cause | None], ...] = (
     _domain,
     _division,
     _logarithm,
@@ -230,12 +234,12 @@ _RULES: tuple[Callable[[Scene], Cause | None], ...] = (
 )
 
 
-def cause_of(scene: Scene) -> Cause:
-    if scene.kind == LARGE:
-        peak = scene.result.summary.peak if scene.result.summary else math.nan
+def cause_of(element: BadElement) -> Cause:
+    if element.kind == LARGE:
+        peak = element.result.summary.peak if element.result.summary else math.nan
         return Cause("large", f"the result reaches {number(peak)}", huge=True)
     for rule in _RULES:
-        if cause := rule(scene):
+        if cause := rule(element):
             return cause
-    operands = "finite operands" if scene.operands_are_finite else "operands that hold an inf"
-    return Cause("unknown", f"{KIND_NAMES[scene.kind]} from {operands}; the recorded numbers do not show why")
+    operands = "finite operands" if element.operands_are_finite else "operands that hold an inf"
+    return Cause("unknown", f"{KIND_NAMES[element.kind]} from {operands}; the recorded numbers do not show why")

@@ -12,13 +12,6 @@ def loss_is_finite(step: Step) -> bool:
     return not any(mark.value.kinds for mark in roots if mark.value)
 
 
-def forward_op_of(step: Step, op: Op) -> Op | None:
-    made_by = None if op.node_index is None else step.node(op.node_index).forward_op
-    if made_by is None or not step.trace.has_step(made_by[0]) or made_by[1] >= len(step.trace.step(made_by[0])):
-        return None
-    return step.trace.step(made_by[0]).op(made_by[1])
-
-
 def recomputed_from(step: Step, op: Op) -> Op | None:
     """The forward op that this one repeats under checkpointing: the same line, with the same results."""
     if op.phase != "backward" or not op.flags & OpFlag.OWN_STACK:

@@ -108,7 +108,7 @@ class Blame:
         is_outside = carrier.origin is Origin.OUTSIDE
         if not is_outside and lineage.zero_underflowed(self._flow.writers[op.rank], op.inputs[0]):
             return False  # nobody chose this log 0
-        return serves_as_mask(self._flow.step_of(op), carrier.value, self._flow.above, exp_counts=is_outside)
+        return serves_as_mask(self._flow.run.trace(op.rank), op, carrier.value, self._flow.above, exp_counts=is_outside)
 
 
 def _is_computed_forward(carrier: Carrier) -> bool:
@@ -147,7 +147,7 @@ def _python_number(flow: Flow, culprit: Carrier, is_nan: bool) -> Standing:
     op = culprit.op
     assert op is not None
     step = flow.step_of(op)
-    is_constant = step.trace.file.format == 1 or numbers.is_constant(step, op, culprit.kind)
+    is_constant = step.file.format == 1 or numbers.is_constant(step, op, culprit.kind)
     is_padding = "moves" in op.operator.traits or op.operator.family in FILLS_NEW
     return standing.from_python(is_nan=is_nan, is_constant=is_constant, is_padding=is_padding)
 

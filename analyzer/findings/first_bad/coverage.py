@@ -20,7 +20,7 @@ Ranges = tuple[tuple[int, int], ...]
 
 def unseen_steps(trace: Trace) -> Ranges:
     """The first and last of each stretch of steps that ran and is not in the trace."""
-    options = trace.setup.get("options", {})
+    options = trace.options
     if not (options.get("window") or options.get("every", 1) > 1 or _drops_steps(trace)):
         return ()  # a gap in the numbers is then the trainer's own
     first = options.get("first_step", 0)
@@ -32,12 +32,11 @@ def unseen_steps(trace: Trace) -> Ranges:
 
 
 def _drops_steps(trace: Trace) -> bool:
-    options = trace.setup.get("options", {})
-    return options.get("keep_last") is not None or options.get("max_bytes") is not None
+    return trace.options.get("keep_last") is not None or trace.options.get("max_bytes") is not None
 
 
 def remarks(trace: Trace, unseen: Ranges, *, is_bad: bool) -> list[str]:
-    options, found = trace.setup.get("options", {}), []
+    options, found = trace.options, []
     if unseen and not trace.notes("history"):
         shown = [f"{first}" if first == last else f"{first} to {last}" for first, last in unseen[:_RANGES_SHOWN]]
         more = sum(last - first + 1 for first, last in unseen[_RANGES_SHOWN:])

@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 from analyzer.findings.first_bad import numbers
-from analyzer.findings.first_bad.backward import forward_op_of, recomputed_from
+from analyzer.findings.first_bad.backward import recomputed_from
 from analyzer.findings.first_bad.collectives import Collectives
 from analyzer.findings.first_bad.masks import Mask, both, is_empty, positions, read_places
 from analyzer.findings.first_bad.meetings import births_behind, value_at
@@ -177,7 +177,7 @@ class Flow:
 
     def _forward_reader(self, reader: Op, value: Value) -> Op:
         """A backward op reads what its forward op saved, so that one read it first."""
-        forward = forward_op_of(self.step_of(reader), reader)
+        forward = self.run.trace(reader.rank).forward_op(reader.step, reader.node_index)
         return forward if forward and any(each.storage == value.storage for each in forward.inputs) else reader
 
     def _origin_of_lifted(self, carrier: Carrier, lifted: Op, otherwise: Origin) -> Origin | None:
@@ -218,7 +218,7 @@ class Flow:
 
     def _follow_number(self, carrier: Carrier, op: Op, kind: int) -> bool:
         # A built-in node takes the number that its forward op was given.
-        forward = None if op.flags & OpFlag.OWN_STACK else forward_op_of(self.step_of(op), op)
+        forward = None if op.flags & OpFlag.OWN_STACK else self.run.trace(op.rank).forward_op(op.step, op.node_index)
         source = numbers.number_behind(self.run.trace(op.rank), forward or op, kind, self.above)
         return self._follow_round_trip(carrier, op, source)
 

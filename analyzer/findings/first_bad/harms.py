@@ -70,7 +70,7 @@ class Harms:
                 yield sorted(suspects, key=lambda suspect: suspect.position)
 
     def _met(self, step: Step) -> Iterator[Suspect]:
-        for each in encounters(step):
+        for each in encounters(self._trace, step):
             if each.role is None:
                 self.noticed.append(each)
             else:

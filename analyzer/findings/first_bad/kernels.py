@@ -4,7 +4,7 @@ import math
 
 from analyzer.findings.first_bad.answer import Cause
 from analyzer.findings.first_bad.scan import NEG_INF
-from analyzer.findings.first_bad.witness import Scene
+from analyzer.findings.first_bad.witness import BadElement
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Value
 from analyzer.words import number
@@ -18,23 +18,23 @@ def _range(value: Value | None) -> tuple[float, float]:
     return (value.summary.min, value.summary.max) if value and value.summary else (math.nan, math.nan)
 
 
-def _linear_algebra(scene: Scene) -> Cause | None:
-    if scene.family == "linalg_slogdet" and scene.kind == NEG_INF:
+def _linear_algebra(element: BadElement) -> Cause | None:
+    if element.family == "linalg_slogdet" and element.kind == NEG_INF:
         return _SINGULAR
-    if scene.family in _REPORT_A_PIVOT and _range(scene.op.outputs[-1])[1] > 0:
+    if element.family in _REPORT_A_PIVOT and _range(element.op.outputs[-1])[1] > 0:
         return _SINGULAR
     return None
 
 
-def _normalisation(scene: Scene) -> Cause | None:
-    if scene.family == "weight_norm_interface" and _range(scene.op.outputs[-1])[0] == 0:
+def _normalisation(element: BadElement) -> Cause | None:
+    if element.family == "weight_norm_interface" and _range(element.op.outputs[-1])[0] == 0:
         return Cause("zero-over-zero", "weight norm divides by a norm of 0", "do not initialise this weight to 0")
-    variance = _range(scene.values.get("running_var"))[0]
-    if not scene.op.arguments.get("training") and variance + scene.op.arguments.get("eps", 0) < 0:
+    variance = _range(element.values.get("running_var"))[0]
+    if not element.op.arguments.get("training") and variance + element.op.arguments.get("eps", 0) < 0:
         remedy = "check where the running statistics were loaded or averaged"
         return Cause("out-of-domain", f"the square root of a running variance of {number(variance)}", remedy)
-    operand = scene.values.get("input")
-    if scene.family in _STANDARDISES and operand and operand.summary:
+    operand = element.values.get("input")
+    if element.family in _STANDARDISES and operand and operand.summary:
         dtype = "float64" if operand.dtype == "float64" else "float32"  # narrower ones accumulate in float32
         if operand.summary.peak > math.sqrt(FLOAT_LIMITS[dtype].max):
             remedy = "find why the input is this large: check the learning rate and the scale of the data"
@@ -42,14 +42,14 @@ def _normalisation(scene: Scene) -> Cause | None:
     return None
 
 
-def _fused_update(scene: Scene) -> Cause | None:
-    lacks_epsilon = scene.family in ("fused_adam", "fused_adamw") and scene.op.arguments.get("eps") == 0
-    if lacks_epsilon and scene.number("grads") == 0 and scene.number("exp_avg_sqs") == 0:
+def _fused_update(element: BadElement) -> Cause | None:
+    lacks_epsilon = element.family in ("fused_adam", "fused_adamw") and element.op.arguments.get("eps") == 0
+    if lacks_epsilon and element.number("grads") == 0 and element.number("exp_avg_sqs") == 0:
         return Cause("zero-over-zero", "0 / 0: the gradient is 0, and so is `eps`", "use an `eps` above 0")
     return None
 
 
-def kernel_cause(scene: Scene) -> Cause | None:
-    if not scene.operands_are_finite:
+def kernel_cause(element: BadElement) -> Cause | None:
+    if not element.operands_are_finite:
         return None
-    return _linear_algebra(scene) or _normalisation(scene) or _fused_update(scene)
+    return _linear_algebra(element) or _normalisation(element) or _fused_update(element)

@@ -25,7 +25,7 @@ class Encounter:
     origins: frozenset[Origin]  # of what makes it so, since the value may hold masks and placeholders too
 
 
-def encounters(step: Step) -> Iterator[Encounter]:
+def encounters(trace: Trace, step: Step) -> Iterator[Encounter]:
     for note in step.notes("meeting"):
         facts = note.facts
         met = harm.Meeting(
@@ -34,10 +34,10 @@ def encounters(step: Step) -> Iterator[Encounter]:
         standings = [_standing(strand) for strand in facts["strands"]]
         role = next(filter(None, (harm.harm_in(met, standing) for standing in standings)), None)
         if role or any(harm.is_noticed(met, standing) for standing in standings):
-            location = own_frame(step.trace.texts.stack(facts["stack"]))
+            location = own_frame(step.texts.stack(facts["stack"]))
             meeting = Meeting(met.how.value, how_met(met.how, facts["name"], place(location)), step.number, location)
             places = (facts, *(strand["birth"] for strand in facts["strands"]))
-            value = next(filter(None, (value_at(step.trace, each) for each in places)), None)
+            value = next(filter(None, (value_at(trace, each) for each in places)), None)
             yield Encounter(meeting, facts["name"], note.op, value, role, frozenset(each.origin for each in standings))
 
 

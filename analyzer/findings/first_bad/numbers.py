@@ -81,7 +81,7 @@ def _is_dead_end(step: Step, value: Value, op: Op) -> bool:
 
 
 def _items(step: Step, stop: int | None) -> NDArray[np.intp]:
-    operators, texts = step.column("ops", "operator")[:stop], step.trace.texts
+    operators, texts = step.column("ops", "operator")[:stop], step.texts
     known = [each for each in np.unique(operators).tolist() if texts.operator(each).family in _ITEM_FAMILIES]
     return np.flatnonzero(np.isin(operators, known))
 

@@ -10,6 +10,7 @@ from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import LARGE, NAN, NEG_INF, kinds_of
 from analyzer.reading.model import Op, Value
 from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import OperandFlag
 
 _MAX_OPS = 200
@@ -34,16 +35,14 @@ def _readers(step: Step, value: Value, after: int, above: float | None) -> Itera
             yield step.op(int(step.operand_ops[row]))
 
 
-def serves_as_mask(step: Step, value: Value, above: float | None, *, exp_counts: bool) -> bool:
+def serves_as_mask(trace: Trace, op: Op, value: Value, above: float | None, *, exp_counts: bool) -> bool:
     """Whether its -inf is read by a softmax or logsumexp, or is added or filled into what a max reads.
 
     With `exp_counts`, the `exp` of a hand-written softmax is as good as a max.
     """
     reached = [(value, False)]
-    if _reaches_softmax(step, reached, above, exp_counts):
-        return True
-    following = step.number + 1  # a mask may be stored for the next step
-    return step.trace.has_step(following) and _reaches_softmax(step.trace.step(following), reached, above, exp_counts)
+    numbers = filter(trace.has_step, (op.step, op.step + 1))  # a mask may be stored for the next step
+    return any(_reaches_softmax(trace.step(number), reached, above, exp_counts) for number in numbers)
 
 
 def _reaches_softmax(step: Step, reached: list[tuple[Value, bool]], above: float | None, exp_counts: bool) -> bool:

@@ -7,15 +7,16 @@ import numpy as np
 from analyzer.findings.first_bad import lineage
 from analyzer.findings.first_bad.answer import Cause, Source
 from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
-from analyzer.findings.first_bad.backward import forward_op_of, loss_is_finite
+from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.meetings import births_behind
 from analyzer.findings.first_bad.onward import is_attention
 from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
-from analyzer.findings.first_bad.witness import Scene, scene_of
+from analyzer.findings.first_bad.witness import BadElement, bad_element_of
 from analyzer.reading.model import Mark, Op, Value, own_frame
 from analyzer.reading.saved import saved_array
 from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from analyzer.words import contents, form, number, op_at, place
 from recorder.rules.ops import COPIES
 from recorder.tracefile.schema import Kind, OpFlag, Role
@@ -32,16 +33,16 @@ def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
     assert op is not None
     step, kind = flow.step_of(op), KIND_NAMES[carrier.kind]
     if carrier.output is None or carrier.origin in (Origin.LITERAL, Origin.EXPECTED, Origin.LOST):
-        cause = _unmade_cause(step, carrier)
+        cause = _unmade_cause(flow.run.trace(op.rank), step, carrier)
         is_input = cause.slug == "bad-input" or cause.slug.startswith("broken-")
         evidence = [f"{lineage.describe(carrier.value)} holds {contents(carrier.value)}"]
         evidence[0] += f", {form(carrier.value)}" if carrier.value.name else ""
         evidence = evidence if carrier.value.summary else []
         op = replace(op, phase="input") if is_input else op
     else:
-        scene = scene_of(step, carrier)
-        cause = _computed_cause(flow, step, carrier, scene)
-        evidence = [*_witness_lines(scene), *(_lineage_lines(flow, carrier, scene, cause) if in_depth else ())]
+        element = bad_element_of(step, carrier)
+        cause = _computed_cause(flow, step, carrier, element)
+        evidence = [*_witness_lines(element), *(_lineage_lines(flow, carrier, element, cause) if in_depth else ())]
     return Source(op, kind, carrier.value, cause.slug, cause.explanation, cause.remedy, tuple(evidence))
 
 
@@ -60,7 +61,7 @@ def _holder(step: Step, value: Value) -> Mark | None:
     return next((mark for role in _HELD_ROLES for mark in marks if mark.role is role), None)
 
 
-def _unmade_cause(step: Step, carrier: Carrier) -> Cause:
+def _unmade_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
     kind = KIND_NAMES[carrier.kind]
     if carrier.origin is Origin.EXPECTED:
         return Cause("expected", f"{kind} inside `recorder.expected()`")
@@ -81,20 +82,18 @@ def _unmade_cause(step: Step, carrier: Carrier) -> Cause:
             f"it arrived through a collective, and rank {ranks} is not in the traces",
             "pass the files of every rank",
         )
-    return _outside_cause(step, carrier)
+    return _outside_cause(trace, step, carrier)
 
 
-def _outside_cause(step: Step, carrier: Carrier) -> Cause:
-    kind, value, trace = KIND_NAMES[carrier.kind], carrier.value, step.trace
+def _outside_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
+    kind, value = KIND_NAMES[carrier.kind], carrier.value
     holder, reader = _holder(step, value), carrier.op
     role = holder and holder.role.name.lower()
     is_copied = reader and reader.outputs and reader.operator.family in COPIES and carrier.origin is Origin.OUTSIDE
     if reader and is_copied and not holder and (loaded := _holder(step, reader.outputs[0])):  # as by `load_state_dict`
         role, remedy = loaded.role.name.lower(), "check the checkpoint, or whatever else this line copies from"
         return Cause(f"broken-{role}", f"the {role} `{loaded.name}` was loaded with {kind} in it", remedy)
-    follows_a_gap = not trace.has_step(step.number - 1) and step.number > trace.setup.get("options", {}).get(
-        "first_step", 0
-    )
+    follows_a_gap = not trace.has_step(step.number - 1) and step.number > trace.options.get("first_step", 0)
     if carrier.origin is Origin.LOST or (role and follows_a_gap):
         remedy = 'record the earlier steps too: raise `keep_last`, widen the step window, or use `on_bad="raise"`'
         explanation = f"{lineage.describe(value)} went bad in a step that was not kept"
@@ -130,8 +129,8 @@ def _stands_for_negative_determinant(step: Step, carrier: Carrier) -> bool:
     return any(each.operator.family == "linalg_slogdet" for each in same_call)
 
 
-def _computed_cause(flow: Flow, step: Step, carrier: Carrier, scene: Scene) -> Cause:
-    op = scene.op
+def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElement) -> Cause:
+    op = element.op
     if op.name == "compiled.region":
         return Cause(
             "compiled-region",
@@ -144,16 +143,16 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, scene: Scene) -> C
             "an intended inf or nan is summed into the loss or a gradient",
             "leave the masked elements out here, or check that no target points at one",
         )
-    cause = cause_of(scene)
+    cause = cause_of(element)
     if cause.slug == "unknown" and is_attention(op) and _has_masked_row(step, op):
         return fully_masked_row()
-    operand = scene.values.get(cause.zero or "") if cause.slug != "zero-times-inf" else None
+    operand = element.values.get(cause.zero or "") if cause.slug != "zero-times-inf" else None
     if operand and (lost := lineage.lost_epsilon(flow.writers[op.rank], operand)):
         explanation = f"{cause.explanation}: the epsilon {number(lost[1])} rounds to 0 in {lost[0].outputs[0].dtype}"
         return Cause(
             "epsilon-rounds-to-zero", explanation, "use an epsilon of 1e-4 or more, or compute this in float32"
         )
-    return _backward_cause(step, op, cause) if op.node and not op.flags & OpFlag.OWN_STACK else cause
+    return _backward_cause(flow.run.trace(op.rank), op, cause) if op.node and not op.flags & OpFlag.OWN_STACK else cause
 
 
 def _has_masked_row(step: Step, op: Op) -> bool:
@@ -162,9 +161,9 @@ def _has_masked_row(step: Step, op: Op) -> bool:
     return any(rows.all(axis=-1).any() for rows in hidden)
 
 
-def _backward_cause(step: Step, op: Op, cause: Cause) -> Cause:
+def _backward_cause(trace: Trace, op: Op, cause: Cause) -> Cause:
     """What the arithmetic inside a built-in node means for the forward op that the user wrote."""
-    node, forward = op.node or "", forward_op_of(step, op)
+    node, forward = op.node or "", trace.forward_op(op.step, op.node_index)
     name = forward.operator.family if forward else node
     if (
         node.startswith("Logsumexp")
@@ -178,7 +177,11 @@ def _backward_cause(step: Step, op: Op, cause: Cause) -> Cause:
         return Cause(cause.slug, "the gradient of an exponent takes the log of its base, which is negative", remedy)
     if cause.slug not in (*_AT_A_POLE, "inf-over-inf"):
         return cause
-    if forward and any(value.kinds for value in (*forward.outputs, *forward.inputs)) and loss_is_finite(step):
+    if (
+        forward
+        and any(value.kinds for value in (*forward.outputs, *forward.inputs))
+        and loss_is_finite(trace.step(op.step))
+    ):
         return _where_trap(forward, cause)
     if node.startswith(_EIGEN_NODES):
         remedy = "add a little noise to the diagonal, or use only the eigenvalues"
@@ -201,38 +204,44 @@ def _where_trap(forward: Op, cause: Cause) -> Cause:
     return Cause("where-trap", f"{explanation}: {cause.explanation}", remedy, cause.zero)
 
 
-def _witness_lines(scene: Scene) -> list[str]:
-    result, summary = scene.result, scene.result.summary
+def _witness_lines(element: BadElement) -> list[str]:
+    result, summary = element.result, element.result.summary
     if summary is None:
         return []
     spread = form(result)
-    if scene.kind != LARGE:
-        spread = f"{summary.count(Kind(scene.kind)):,} of {result.layout.numel:,} elements, {spread}"
-    at = f"at {list(scene.index)}" if scene.index else ""
-    numbers = [number(each) for each in scene.numbers.values()]
-    if numbers and scene.values.keys() <= scene.numbers.keys():
-        if scene.family in ("add", "sub") and len(numbers) == 2 and (alpha := scene.op.arguments.get("alpha", 1)) != 1:
+    if element.kind != LARGE:
+        spread = f"{summary.count(Kind(element.kind)):,} of {result.layout.numel:,} elements, {spread}"
+    at = f"at {list(element.index)}" if element.index else ""
+    numbers = [number(each) for each in element.numbers.values()]
+    if numbers and element.values.keys() <= element.numbers.keys():
+        if (
+            element.family in ("add", "sub")
+            and len(numbers) == 2
+            and (alpha := element.op.arguments.get("alpha", 1)) != 1
+        ):
             numbers[1] = f"{number(float(alpha))} * {numbers[1]}"
-        is_infix = scene.family in _SYMBOLS and len(numbers) == 2
-        formula = f" {_SYMBOLS[scene.family]} ".join(numbers) if is_infix else f"{scene.family}({', '.join(numbers)})"
+        is_infix = element.family in _SYMBOLS and len(numbers) == 2
+        formula = (
+            f" {_SYMBOLS[element.family]} ".join(numbers) if is_infix else f"{element.family}({', '.join(numbers)})"
+        )
         return [f"{at}{': ' * bool(at)}{formula}; {spread}"]
     operands = [
         f"{f'`{value.name}`' if value.name else name}: {form(value)}, {contents(value)}"
-        for name, value in scene.values.items()
+        for name, value in element.values.items()
     ]
     return [f"{at}{'; ' * bool(at)}{spread}", *(f"operand {operand}" for operand in operands[:5])]
 
 
-def _lineage_lines(flow: Flow, carrier: Carrier, scene: Scene, cause: Cause) -> list[str]:
-    op, writers = scene.op, flow.writers[scene.op.rank]
+def _lineage_lines(flow: Flow, carrier: Carrier, element: BadElement, cause: Cause) -> list[str]:
+    op, writers = element.op, flow.writers[element.op.rank]
     lines: list[str | None] = []
-    if cause.zero in scene.values:
-        what = "the divisor" if "div" in scene.family and (op.node or "Div").startswith("Div") else "the operand"
+    if cause.zero in element.values:
+        what = "the divisor" if "div" in element.family and (op.node or "Div").startswith("Div") else "the operand"
         what = "the other factor" if cause.explanation.endswith("0 * inf") else what
-        forward = forward_op_of(flow.step_of(op), op) if cause.slug == "infinite-slope" else None
+        forward = flow.run.trace(op.rank).forward_op(op.step, op.node_index) if cause.slug == "infinite-slope" else None
         zeros = [value for value in forward.inputs[:1] if value.summary and value.summary.zero] if forward else []
         if zeros or not forward:
-            lines.append(lineage.zero_origin(writers, (zeros or [scene.values[cause.zero or ""]])[0], what))
+            lines.append(lineage.zero_origin(writers, (zeros or [element.values[cause.zero or ""]])[0], what))
     if cause.huge and (place := lineage.largest_operand(op, carrier.output)) is not None:
         lines += [lineage.size_origin(writers, op.inputs[place]), lineage.growth(flow.run.trace(op.rank), op, place)]
     if carrier.origin is None and (first := _first_origin(carrier)) and first.op:

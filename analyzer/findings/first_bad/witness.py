@@ -18,7 +18,7 @@ _SCALAR_OPERANDS = ("self", "other", "exponent", "value", "scalar")
 
 
 @dataclass(frozen=True)
-class Scene:
+class BadElement:
     """`numbers`, `slices` and `values` are keyed by argument name. An operand that was not recorded is absent."""
 
     op: Op
@@ -43,7 +43,7 @@ class Scene:
         )
 
 
-def scene_of(step: Step, carrier: Carrier) -> Scene:
+def bad_element_of(step: Step, carrier: Carrier) -> BadElement:
     op, output = carrier.op, carrier.output
     assert op is not None and output is not None
     names = {place: argument_name(op, place) for place in read_places(op, output)}
@@ -59,7 +59,7 @@ def scene_of(step: Step, carrier: Carrier) -> Scene:
             numbers[name] = float(number)
     index = tuple(witness["index"]) if witness else None
     ordered = {name: numbers[name] for name in op.arguments if name in numbers}
-    return Scene(op, carrier.kind, carrier.value, index, ordered, slices, values)
+    return BadElement(op, carrier.kind, carrier.value, index, ordered, slices, values)
 
 
 def _choose_witness(step: Step, carrier: Carrier, op: Op, output: int) -> dict[str, Any] | None:

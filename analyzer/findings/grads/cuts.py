@@ -73,7 +73,7 @@ class Cuts:
         self._leaves = {self._data[leaf] for leaf in step.column("nodes", "leaf").tolist() if leaf != NO_ROW}
 
     def _read_forward_pass(self) -> None:
-        step, texts = self._step, self._step.trace.texts
+        step, texts = self._step, self._step.texts
         values, flags = (step.column("operands", name).tolist() for name in ("value", "flags"))
         floating = [texts.layout(layout).dtype in FLOAT_LIMITS for layout in step.column("values", "layout").tolist()]
         operators, counts, op_flags = (step.column("ops", name).tolist() for name in ("operator", "inputs", "flags"))

@@ -25,7 +25,7 @@ def mark_rows(step: Step, role: Role) -> list[MarkRow]:
     for name_id, value, flags, optimizer, position in zip(*columns, strict=True):
         key = name_id, flags & AROUND_UPDATE, optimizer, position
         together[key] += 1
-        name = step.trace.texts.name(name_id) or "unnamed"
+        name = step.texts.name(name_id) or "unnamed"
         rows.append(
             MarkRow(name if together[key] == 1 else f"{name}#{together[key]}", value, flags, optimizer, position)
         )

@@ -31,7 +31,7 @@ class Norms:
             return None
         if step.value_kinds[value]:
             return math.nan if self._nans[value] else math.inf
-        numel = step.trace.texts.layout(step.column("values", "layout").item(value)).numel
+        numel = step.texts.layout(step.column("values", "layout").item(value)).numel
         return float(self._rms[value]) * math.sqrt(numel) / (self._scale if scaled else 1.0) if numel else 0.0
 
 

@@ -224,7 +224,7 @@ class Reasons:
 
     def _others_kept_gradients(self, sighting: Sighting) -> bool:
         """`zero_grad` would have cleared those of its whole optimizer."""
-        texts = self.step.trace.texts
+        texts = self.step.texts
         marks = (
             mark for mark in mark_rows(self.step, Role.GRADIENT) if texts.name(mark.optimizer) == sighting.optimizer
         )

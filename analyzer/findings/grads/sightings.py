@@ -106,7 +106,7 @@ class _Step:
             sighting.leaf = not mark.flags & _NOT_LEAF
             self._take_contents(sighting, mark.value)
             if mark.flags & _AFTER_UPDATE:
-                sighting.optimizer = self.step.trace.texts.name(mark.optimizer) or "the optimizer"
+                sighting.optimizer = self.step.texts.name(mark.optimizer) or "the optimizer"
                 sighting.update_position = mark.position
         self._add_leaves(found)
         for mark in mark_rows(self.step, Role.GRADIENT):

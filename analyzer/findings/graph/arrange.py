@@ -8,6 +8,7 @@ from analyzer.findings.graph.boxes import Boxes
 from analyzer.findings.graph.flow import Flow
 from analyzer.findings.graph.marks import Marks, pinned, spread
 from analyzer.findings.graph.modules import Modules, common_path
+from analyzer.reading.trace import Trace
 
 _OVERVIEW_RUNS, _OVERVIEW_WIDEST = 22, 16
 _FOCUSED_RUNS, _FOCUSED_WIDEST = 13, 5
@@ -26,13 +27,13 @@ class _Group:
 class Arrangement:
     """Knows how many boxes there will be before any is described, which is the slow part."""
 
-    def __init__(self, flow: Flow, marks: Marks, view: View) -> None:
+    def __init__(self, trace: Trace, flow: Flow, marks: Marks, view: View) -> None:
         self._flow = flow
         self._view = view
         self._modules = Modules(flow)
         self._order = self._modules.inside(view.module)
         self.reached, self._hops = spread(flow, marks)
-        self._boxes = Boxes(flow, marks, self.reached)
+        self._boxes = Boxes(trace, flow, marks, self.reached)
         self._pins = marks.vertices if view.module or view.depth else pinned(flow, marks)
         self._path = self._with_gaps_filled(marks.path)
         self._focused = bool(marks.vertices or marks.path) and not view.module

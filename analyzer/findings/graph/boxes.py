@@ -8,13 +8,15 @@ from analyzer.findings.graph.flow import Flow
 from analyzer.findings.graph.marks import Marks
 from analyzer.findings.graph.modules import Path, common_path
 from analyzer.reading.model import Op, Value, own_frame
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import NO_ROW, Role, ValueFlag
 
 _LEAVES_LISTED = 4
 
 
 class Boxes:
-    def __init__(self, flow: Flow, marks: Marks, reached: set[int]) -> None:
+    def __init__(self, trace: Trace, flow: Flow, marks: Marks, reached: set[int]) -> None:
+        self._trace = trace
         self._flow = flow
         self._step = flow.step
         self._marks = marks
@@ -68,13 +70,13 @@ class Boxes:
         value = self._flow.leaves[leaf]
         if value in self._roles or self._step.column("values", "flags").item(value) & ValueFlag.PARAMETER:
             return False
-        return self._step.trace.texts.layout(self._step.column("values", "layout").item(value)).numel > 1
+        return self._step.texts.layout(self._step.column("values", "layout").item(value)).numel > 1
 
     @cached_property
     def _roles(self) -> dict[int, str]:
         prefixes = {Role.GRADIENT: "gradient of ", Role.STATE: "", Role.BUFFER: "", Role.PARAMETER: ""}
         columns = (self._step.column("marks", name).tolist() for name in ("role", "name", "value"))
-        name_of = self._step.trace.texts.name
+        name_of = self._step.texts.name
         return {
             value: f"{prefixes[role]}{name_of(name)}"
             for role, name, value in zip(*columns, strict=True)
@@ -103,18 +105,13 @@ class Boxes:
         return "plain" if self._flow.bad.isdisjoint(vertices) else "holds"
 
     def _title(self, vertex: int) -> str:
-        texts = self._step.trace.texts
+        texts = self._step.texts
         if self._flow.backward:
             return texts.name(self._step.column("nodes", "name").item(vertex)) or "?"
         return texts.operator(self._step.column("ops", "operator").item(vertex)).short_name
 
     def _op(self, vertex: int) -> Op | None:
-        if not self._flow.backward:
-            return self._step.op(vertex)
-        forward, trace = self._step.node(vertex).forward_op, self._step.trace
-        if forward is None or not trace.has_step(forward[0]) or forward[1] >= len(trace.step(forward[0])):
-            return None
-        return trace.step(forward[0]).op(forward[1])
+        return self._trace.forward_op(self._step.number, vertex) if self._flow.backward else self._step.op(vertex)
 
     def _result(self, vertex: int) -> Value | None:
         """Of several outputs or gradients, a bad one; and one that travels on before one that ends in a leaf."""

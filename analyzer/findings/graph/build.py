@@ -49,7 +49,7 @@ def graph(
     if not view.full:
         flow = without_views(flow, keep={*marks.vertices, *marks.path[-1:]})
 
-    arrangement = Arrangement(flow, marks, view)
+    arrangement = Arrangement(trace, flow, marks, view)
     if most_boxes is not None and len(arrangement) > most_boxes:
         raise AnalysisError(f"{len(arrangement):,} boxes are too many to lay out; {FEWER_BOXES}")
     boxes, links = _with_outside(arrangement.boxes(), arrangement.links(), view.module)
@@ -134,7 +134,7 @@ def _last_before(harm: Harm, flow: Flow, arrangement: Arrangement, end: int) -> 
 def _harm_box(harm: Harm, step: Step) -> Box:
     titles = {"loss": "the loss", "gradient": f"gradient of {harm.name}", "state": f"optimizer state {harm.name}"}
     elsewhere = [f"in step {harm.step}"] * (harm.step != step.number)
-    elsewhere += [f"on rank {harm.rank}"] * (harm.rank != step.trace.rank)
+    elsewhere += [f"on rank {harm.rank}"] * (harm.rank != step.rank)
     title = harm.met.text.replace("`", "") if harm.met else titles.get(harm.role, f"{harm.role} {harm.name}")
     return Box("harm", title, "carries", remark=" ".join(["harm", *elsewhere]), value=harm.value, size=0)
 

@@ -50,7 +50,7 @@ class Flow:
 
     def stack(self, vertex: int) -> tuple[Frame, ...]:
         stacks = self.step.column("nodes", "stack") if self.backward else self.step.op_stacks
-        return self.step.trace.texts.stack(stacks.item(vertex))
+        return self.step.texts.stack(stacks.item(vertex))
 
     def __contains__(self, vertex: int) -> bool:
         return vertex in self.sources or vertex in self.leaves
@@ -150,7 +150,7 @@ def _bad_values(step: Step, above: float | None) -> NDArray[np.bool_]:
     bad = step.value_kinds != 0
     if above is not None:
         layouts = step.column("values", "layout")
-        floats = [key for key in np.unique(layouts).tolist() if step.trace.texts.layout(key).dtype in FLOAT_LIMITS]
+        floats = [key for key in np.unique(layouts).tolist() if step.texts.layout(key).dtype in FLOAT_LIMITS]
         bad |= (step.value_peaks > above) & np.isin(layouts, floats)
     return np.append(bad & (step.column("values", "flags") & int(ValueFlag.UNWRITTEN) == 0), False)
 
@@ -170,7 +170,7 @@ def _makers(step: Step) -> NDArray[np.int32]:
 
 def _view_ops(step: Step) -> NDArray[np.bool_]:
     operators = step.column("ops", "operator")
-    views = [key for key in np.unique(operators).tolist() if "view" in step.trace.texts.operator(key).traits]
+    views = [key for key in np.unique(operators).tolist() if "view" in step.texts.operator(key).traits]
     return np.isin(operators, views)
 
 
@@ -193,7 +193,7 @@ def _node_names(step: Step, forward_ops: NDArray[Any], leaves: dict[int, int]) -
 
 
 def _texts(step: Step, string_ids: NDArray[Any]) -> list[str]:
-    texts = {key: step.trace.texts.name(key) or "" for key in np.unique(string_ids).tolist()}
+    texts = {key: step.texts.name(key) or "" for key in np.unique(string_ids).tolist()}
     return [texts[key] for key in string_ids.tolist()]
 
 

@@ -58,7 +58,7 @@ def stands_in(flow: Flow, vertex: int, op: Op) -> bool:
 
 
 def _is_here(flow: Flow, op: Op) -> bool:
-    return (op.step, op.rank) == (flow.step.number, flow.step.trace.rank)
+    return (op.step, op.rank) == (flow.step.number, flow.step.rank)
 
 
 def _culprit_vertex(flow: Flow, first_bad: FirstBad) -> int | None:

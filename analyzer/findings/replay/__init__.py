@@ -25,7 +25,7 @@ def replay(trace: Trace, op: Op | str) -> Replay:
     op = trace.op(op) if isinstance(op, str) else op
     try:
         _check_is_computation(op)
-        recipe = recipe_for(trace.step(op.step), op)
+        recipe = recipe_for(trace, op)
         _require_torch()
         from analyzer.findings.replay.execute import Call
 

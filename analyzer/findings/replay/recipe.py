@@ -8,6 +8,7 @@ import numpy as np
 
 from analyzer.reading.model import Op, Value
 from analyzer.reading.step import Step
+from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import OperandFlag, OpFlag, ValueFlag
 
 ITEM_SIZES = {
@@ -53,7 +54,8 @@ class Recipe:
         return next((device for device in devices if device != "cpu"), "cpu")
 
 
-def recipe_for(step: Step, op: Op) -> Recipe:
+def recipe_for(trace: Trace, op: Op) -> Recipe:
+    step = trace.step(op.step)
     for value in op.inputs:
         _check_layout(value)
     read = {value.index for value, flags in zip(op.inputs, op.input_flags, strict=True) if flags & OperandFlag.READ}
@@ -66,7 +68,7 @@ def recipe_for(step: Step, op: Op) -> Recipe:
         return recipe
     missing = [f"input{position}" for position, value in enumerate(op.inputs) if inputs[value.index] is None]
     option = f"`save_ops=[{op.operator.short_name!r}]`"
-    if step.trace.setup.get("options", {}).get("keep_data") is False:
+    if trace.options.get("keep_data") is False:
         option += " and without `keep_data=False`"
     elif any(value.kinds for value in op.outputs):
         option += " or a larger `tensor_budget`"

@@ -35,7 +35,7 @@ class _Outputs:
     def __init__(self, step: Step) -> None:
         self.step = step
         layouts, of_value = np.unique(step.column("values", "layout"), return_inverse=True)
-        found = (FLOAT_LIMITS.get(step.trace.texts.layout(layout).dtype) for layout in layouts.tolist())
+        found = (FLOAT_LIMITS.get(step.texts.layout(layout).dtype) for layout in layouts.tolist())
         limits = np.array([limit.max if limit else 0.0 for limit in found])[of_value]
         lowest, highest = (step.summary_column(name, np.nan) for name in ("min", "max"))
         counted = (step.column("ops", "phase") != Phase.OPTIMIZER) & (
@@ -73,7 +73,7 @@ class _Outputs:
 def _by_products(step: Step) -> NDArray[np.bool_]:
     """The operand rows that are no activations: the seed of `backward`, a norm's 1 / std, a loss's total weight."""
     operators, of_op = np.unique(step.column("ops", "operator"), return_inverse=True)
-    kept = np.array([_outputs_kept(step.trace.texts.operator(each).family) for each in operators.tolist()])[of_op]
+    kept = np.array([_outputs_kept(step.texts.operator(each).family) for each in operators.tolist()])[of_op]
     end = step.operand_starts[:-1] + step.column("ops", "inputs") + kept
     forward = step.column("ops", "phase") == Phase.FORWARD
     rows: NDArray[np.bool_] = forward[step.operand_ops] & (np.arange(step.rows("operands")) >= end[step.operand_ops])
