@@ -76,4 +76,4 @@ def command(
     if output:
         terminal.print_lines(console, tree.written_lines(finding, str(output)))
     else:
-        terminal.print_lines(console, tree.to_lines(finding, ascii_only=not console.encoding.startswith("utf")))
+        terminal.print_lines(console, tree.to_lines(finding))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.errors import AnalysisError
+from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Value
 from analyzer.reading.step import Step
 
@@ -30,18 +31,9 @@ def saved_array(step: Step, value: Value) -> NDArray[Any] | None:
 
 
 def _elements(data: bytes, dtype: str) -> NDArray[Any] | None:
-    if dtype == "bfloat16":
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    if dtype == "float8_e5m2":
-        return (np.frombuffer(data, "u1").astype(np.uint16) << 8).view(np.float16).astype(np.float32)
-    if dtype == "float8_e4m3fn":
-        return _e4m3fn_numbers().take(np.frombuffer(data, "u1"))
-    known = dtype in np.sctypeDict and np.dtype(dtype).kind in "biufc"
+    if dtype in FLOAT_LIMITS and dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes  # takes longer to load than most commands take to answer
+
+        return np.frombuffer(data, getattr(ml_dtypes, dtype)).astype(np.float32)
+    known = dtype in np.sctypeDict and np.dtype(dtype).isbuiltin == 1 and np.dtype(dtype).kind in "biufc"
     return np.frombuffer(data, dtype) if known else None
-
-
-def _e4m3fn_numbers() -> NDArray[np.float32]:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    magnitudes = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
-    magnitudes[127] = np.nan
-    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)

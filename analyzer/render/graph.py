@@ -9,19 +9,19 @@ from rich.text import Text
 from analyzer.findings.graph import Box, Graph, Leaf
 from analyzer.render import graph_words as words
 from analyzer.render.json_output import dumps, frame_json, value_json
-from analyzer.render.terminal import gap_lines, labelled, text
+from analyzer.render.terminal import drawable, gap_lines, labelled, text
 from analyzer.words import contents, counted, form, number
 
 _SIGNS = {"culprit": "X", "carries": "!", "holds": "~", "plain": "o"}
 _STYLES = {"culprit": "bold white on red", "carries": "red", "holds": "bold", "plain": "bold"}
 
 
-def to_lines(graph: Graph, *, ascii_only: bool = False) -> Iterator[Text]:
+def to_lines(graph: Graph) -> Iterator[Text]:
     yield text(graph.headline, "bold")
     reading = "sends its gradient to" if graph.backward else "is made from"
     yield text(f"{words.subject(graph)}: each line {reading} what hangs below it", "dim")
     yield Text()
-    plain = str.maketrans("│├╰─", "||`-") if ascii_only else {}
+    plain = str.maketrans("│├╰─", drawable("│├╰─", "||`-"))
     harm = [("", _box_line(box, graph)) for box in graph.boxes if box.kind == "harm"]
     for prefix, line in chain(_tree(graph), harm) if graph.backward else chain(harm, _tree(graph)):
         yield Text.assemble((prefix.translate(plain), "dim"), line)

@@ -1,15 +1,13 @@
 """Aligned columns and small plots for the terminal. Rows are single lines, so that `grep` and `head` work on them."""
 
 import math
-import sys
 from collections.abc import Collection, Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from analyzer.render.terminal import drawable
 from analyzer.words import printable
-
-_BLOCKS = "▁▂▃▄▅▆▇█"
 
 
 def table(
@@ -30,11 +28,7 @@ def short(value: float | None) -> str:
 
 def blocks() -> str:
     """Characters of rising height that the terminal can show."""
-    try:
-        _BLOCKS.encode(sys.stdout.encoding or "ascii")
-    except UnicodeEncodeError:
-        return "_.:-=+*#"
-    return _BLOCKS
+    return drawable("▁▂▃▄▅▆▇█", "_.:-=+*#")
 
 
 def bar(share: float, width: int) -> str:

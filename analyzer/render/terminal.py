@@ -18,6 +18,12 @@ def make_console(*, stderr: bool = False) -> Console:
     return Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
 
 
+def drawable(glyphs: str, plain: str) -> str:
+    """`glyphs`, or `plain` where the terminal's encoding lacks any of them."""
+    encoding = sys.stdout.encoding or "ascii"
+    return glyphs if glyphs.encode(encoding, "replace").decode(encoding) == glyphs else plain
+
+
 def text(content: str, style: str = "") -> Text:
     return Text(printable(content), style=style)
 

@@ -117,7 +117,7 @@ def _read_lines(file: str, module_globals: dict[str, Any]) -> list[str]:
         lines = linecache.getlines(file, module_globals)
     except (SyntaxError, ValueError):  # an encoding that Python cannot read
         lines = []
-    try:
+    try:  # Python imports a file whose comments are not in its encoding, but linecache does not read it
         return lines or Path(file).read_text("utf-8", "replace").splitlines(keepends=True)
     except (OSError, ValueError):  # code with no file
         return []
