@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from recorder import active
-from recorder.monitor.breakpoint import Breakpoint
-from recorder.monitor.on_bad import Guard
+from recorder.monitor.on_bad import OnBad
 from recorder.options import Options, require_count
 from recorder.session import Session
 
@@ -39,10 +38,11 @@ class Recorder:
         try:
             self._session = session
             self.path = session.sink.rank.path_of(session.sink.given_path)
-            self._guard = session.listener = Guard(session, self.close)
-            self._breakpoint = Breakpoint(session)
-            session.open()
-            session.attach()
+            parts = session.detector, session.rows, session.stepper.steps, session.loop.scalers, session.modules
+            self._on_bad = OnBad(session.new_monitor(), *parts, self.close)
+            session.loop.listeners.append(self._on_bad)
+            session.loop.install()
+            session.window.attach()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
@@ -55,8 +55,8 @@ class Recorder:
             was_open = active.owner() is self
             self.close(error)
             if error is None and was_open:
-                self._breakpoint.warn_if_missed()
-                self._guard.answer_late()
+                self._require_session().breakpoint.warn_if_missed()
+                self._on_bad.answer_late()
         except BaseException:
             self.close(error)  # Ctrl-C may have landed before the hooks were gone
             raise
@@ -78,7 +78,7 @@ class Recorder:
             active.finish(session, error)
         finally:
             self.path = session.sink.rank.path_of(session.sink.given_path)
-            session.listener.leave()
+            session.loop.leave()
 
     @contextmanager
     def step(self, number: int | None = None) -> Iterator[None]:
@@ -91,39 +91,41 @@ class Recorder:
             raise RuntimeError("already inside a step: steps cannot be nested")
         if number is not None:
             require_count("number", number, least=0)
-        session.safely(session.steps.enter_explicit_step)
+        session.gate.safely(session.stepper.steps.enter_explicit_step)
         if number is not None:
-            session.safely(session.renumber, number)
-        session.follow_window()
+            session.gate.safely(session.stepper.renumber, number)
+        session.window.follow()
         self._in_step = True
         try:
             yield
         except BaseException as error:
-            self._guard.step_raised()
-            session.safely(session.note_raised, error)
+            self._on_bad.step_raised()
+            session.gate.safely(session.stepper.end_raised_step, error)
             raise
         else:
             try:
-                self._guard.finish_explicit_step()
+                if session.detector.is_judging:
+                    session.gate.safely(session.marks.add_model_tensors)
+                    self._on_bad.conclude()
             finally:
-                session.safely(session.end_step)
+                session.gate.safely(session.stepper.end_step)
         finally:
             self._in_step = False
-            session.follow_window()
+            session.window.follow()
 
     def name(self, target: Nameable, name: str) -> Nameable:
         """Gives a tensor or a module a name to show, and returns it."""
         _check_naming(target, name)
         session = self._require_session()
-        if session.is_recording or isinstance(target, torch.nn.Module | torch.nn.Parameter):
-            session.safely(session.give_name, target, name)
+        if session.gate.is_recording or isinstance(target, torch.nn.Module | torch.nn.Parameter):
+            session.gate.safely(session.marks.give_name, target, name)
         return target
 
     def result(self, result: Result) -> Result:
         """Marks the running step's loss (a tensor, a number, or a mapping or tuple of them), and returns it."""
         session = self._require_session()
-        if session.is_recording:
-            session.safely(session.marks.add_result, result)
+        if session.gate.is_recording:
+            session.gate.safely(session.marks.add_result, result)
         return result
 
     def _run_step(self, step_fn: Callable[[], Result]) -> Result:
@@ -165,8 +167,8 @@ def name(target: Nameable, name: str) -> Nameable:
     _check_naming(target, name)
     if (recorder := _current()) is not None:
         return recorder.name(target, name)
-    if (session := active.session()) is not None and session.is_recording:
-        session.safely(session.give_name, target, name)
+    if (session := active.session()) is not None and session.gate.is_recording:
+        session.gate.safely(session.marks.give_name, target, name)
     return target
 
 
@@ -175,12 +177,12 @@ def expected() -> Iterator[None]:
     """An inf or nan born in the block is intended, like a mask. Does nothing when no recorder runs."""
     sessions = [] if torch.compiler.is_compiling() else active.sessions()
     for session in sessions:
-        session.expected_depth += 1
+        session.gate.expected_depth += 1
     try:
         yield
     finally:
         for session in sessions:
-            session.expected_depth -= 1
+            session.gate.expected_depth -= 1
 
 
 def _current() -> Recorder | None:

@@ -1,14 +1,11 @@
 """How many elements of a tensor are not finite, in numbers and in words."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 
 from recorder import stats
 from recorder.internals.tensors import shape_of, unwrapped
-
-_unpack_counts = struct.Struct("<3q").unpack_from
 
 
 class NotMeasuredError(Exception):
@@ -45,7 +42,7 @@ def count(tensor: torch.Tensor) -> Counts:
         tensor = torch._C._functorch.get_unwrapped(tensor)
     if (measurement := stats.measure(unwrapped(tensor))) is None:
         raise NotMeasuredError(f"cannot read a {type(tensor).__name__} of {describe_layout(tensor)}")
-    return Counts(*_unpack_counts(measurement[0]))
+    return Counts(*measurement.counts)
 
 
 def describe_layout(tensor: torch.Tensor) -> str:

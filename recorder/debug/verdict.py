@@ -4,12 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch.optim import Optimizer
-
 from recorder import active
-from recorder.capture.trails.meetings import Met
 from recorder.loop.listener import Listener
-from recorder.monitor.detector import Judge
 from recorder.options import Options
 from recorder.session import Session
 from recorder.sink import Needs, Sink
@@ -33,8 +29,7 @@ class _NoFile(Sink):
 class Verdict(Listener):
     def __init__(self) -> None:
         self._session = Session(_NoFile(), Strings(), Options(keep_source=False, keep_data=False, tensor_budget=0))
-        self._judge = Judge(self._session)
-        self._session.listener = self
+        self._session.loop.listeners.append(self)
         self.harm: str | None = None
 
     @contextmanager
@@ -42,12 +37,12 @@ class Verdict(Listener):
         session = self._session
         active.judging.append(session)
         try:
-            session.open()
-            session.steps.enter_explicit_step()
-            session.attach()
+            session.loop.install()
+            session.stepper.steps.enter_explicit_step()
+            session.window.attach()
             yield
         except BaseException as error:
-            session.safely(session.note_error, error)
+            session.gate.safely(session.meetings.raised, error)
             raise
         finally:
             active.judging.remove(session)
@@ -55,15 +50,12 @@ class Verdict(Listener):
             session.close(None)
 
     def add_result(self, result: object) -> None:
-        self._session.safely(self._session.marks.add_result, result)
+        self._session.gate.safely(self._session.marks.add_result, result)
 
-    def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
-        self._session.safely(self._judge.before_update, gradient_scale)
-
-    def met(self, met: Met) -> None:
-        self.harm = self.harm or self._judge.news_in(met)
+    def harm_met(self, news: str) -> None:
+        self.harm = self.harm or news
 
     def end_step(self) -> bool:
-        self._judge.conclude()
-        self.harm = self._judge.harm.describe() if self._judge.harm else self.harm
+        harm = self._session.detector.harm
+        self.harm = harm.describe() if harm else self.harm
         return False

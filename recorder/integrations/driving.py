@@ -81,22 +81,22 @@ class Driver:
             self.begin_step(None)
         elif session := self._session():
             if self._step is None:
-                session.safely(session.renumber, next_step)
-                session.follow_window()
-            session.safely(session.begin_batch)
+                session.gate.safely(session.stepper.renumber, next_step)
+                session.window.follow()
+            session.gate.safely(session.stepper.begin_batch)
 
     def end_batch(self) -> None:
         if self.stage is not None:
             self.end_step()
         elif session := self._session():
-            session.safely(session.end_batch)
+            session.gate.safely(session.stepper.end_batch)
 
     def hand_over(self, name: str, results: object) -> None:
         """The trainer gives these to the program, which need not read them while it is recorded."""
         if session := self._session():
             for part_name, part in result_parts(name, results):
                 if isinstance(part, torch.Tensor):
-                    session.read_out(How.RETURNED, part, part_name)
+                    session.readouts.note(How.RETURNED, part, part_name)
 
     def stop(self, error: BaseException | None = None) -> None:
         recorder, step, self._recorder, self._step = self._recorder, self._step, None, None

@@ -32,9 +32,9 @@ class Mode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # `never_compiled` does the same without a wrapper on every op
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler = lambda func, args, kwargs: func(*args, **kwargs)) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handler = handler
+        self.handler = handler
         self._flags_before: dict[str, bool] = {}
 
     def enter(self) -> None:
@@ -71,7 +71,7 @@ class Mode(TorchDispatchMode):
     ) -> Any:
         if types and any(map(_hides_collectives, types)):
             return NotImplemented  # the subclass takes the op apart, and the parts come back here
-        return self._handler(func, args, kwargs or {})
+        return self.handler(func, args, kwargs or {})
 
 
 def _run_under(modes: list[Any], action: Callable[[], Any]) -> Any:

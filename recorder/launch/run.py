@@ -105,7 +105,7 @@ class Launch:
             self._exits.callback(self._note_idleness, session)
 
     def _note_idleness(self, session: Session) -> None:
-        self._was_idle = session.rows.step == session.options.first_step and not session.steps.did_work
+        self._was_idle = session.stepper.was_idle
 
     def _save(self, is_fatal: bool, interrupted: FrameType | None) -> None:
         """A program that handles SIGTERM needs its grace period for a checkpoint, so sealing waits until it ends."""
@@ -117,7 +117,7 @@ class Launch:
         if is_fatal or is_writing:  # only `close` can finish a write that was interrupted
             self._recorder.close(Terminated("the process received SIGTERM"))
         else:
-            self._session.safely(sink.save_held)
+            self._session.gate.safely(sink.save_held)
         if is_fatal:
             self._say_what_was_written()
 

@@ -1,11 +1,9 @@
 """Follows gradient scalers, which have no hooks: the loss before it is scaled, and updates that they leave out."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -13,29 +11,24 @@ from torch.optim import Optimizer
 
 from recorder.internals.patches import Patches
 from recorder.internals.private import Unobserved, never_compiled
-
-if TYPE_CHECKING:
-    from recorder.session import Session
+from recorder.loop.listener import Listener
 
 
 class Scalers:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._patches = Patches()
+    def __init__(self, listeners: list[Listener], is_ours: Callable[[], bool]) -> None:
+        self._listeners = listeners
+        self._is_ours = is_ours
         self._optimizer_ran = False
         self.seen: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self.scaled_this_step = False
         self.update_will_follow = False
         self.skipped_last_update = False
 
-    def install(self) -> None:
+    def patch(self, patches: Patches) -> None:
         for owner in _with_subclasses(GradScaler):
             for name, report in (("scale", self._after_scale), ("update", self._after_update)):
                 if original := vars(owner).get(name):
-                    self._patches.apply(owner, name, _reporting(original, report))
-
-    def remove(self) -> None:
-        self._patches.undo()
+                    patches.apply(owner, name, _reporting(original, report))
 
     def gradient_scale(self, optimizer: Optimizer) -> float | None:
         """Call before each update. A scaler leaves it to a fused optimizer to unscale, or to skip."""
@@ -56,26 +49,23 @@ class Scalers:
 
     @never_compiled
     def _after_scale(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-        session = self._session
-        if session.owns_this_thread() and scaler.is_enabled():
+        if self._is_ours() and scaler.is_enabled():
             loss = args[0] if args else kwargs.get("outputs")
             self.seen.add(scaler)
             self.scaled_this_step = self.update_will_follow = True
             self.skipped_last_update = False
-            if session.is_recording:
-                session.safely(session.marks.add_unscaled_loss, loss)
-            session.listener.loss_scaled(scaler, loss)
+            for listener in self._listeners:
+                listener.loss_scaled(scaler, loss)
 
     @never_compiled
     def _after_update(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-        session = self._session
-        if session.owns_this_thread() and self.update_will_follow and scaler.is_enabled():
+        if self._is_ours() and self.update_will_follow and scaler.is_enabled():
             was_skipped, self._optimizer_ran, self.update_will_follow = not self._optimizer_ran, False, False
             self.skipped_last_update = was_skipped
-            if was_skipped:
-                session.steps.after_update()
-                session.listener.after_skip()
-            session.follow_window_after_update()
+            for listener in self._listeners if was_skipped else ():
+                listener.after_skip()
+            for listener in self._listeners:
+                listener.update_is_over()
 
 
 def _with_subclasses(base: type[GradScaler]) -> Iterator[type]:

@@ -1,16 +1,10 @@
-"""What went bad in a step, and how the user is told."""
+"""What went bad in a step."""
 
-import sys
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from recorder.options import RESPONSES, Options
 from recorder.paths import first_bad_command
-from recorder.session import Session
-
-_STEPS_ALWAYS_ANNOUNCED = 10
 
 
 class Counts(NamedTuple):
@@ -68,52 +62,3 @@ class BadStep(RuntimeError):
 
     def __str__(self) -> str:
         return f"{self._message}\nnext: {self.command}"
-
-
-def report(session: Session, harm: Harm, remarks: Sequence[str] = ()) -> BadStep:
-    if harm.kind == "large":
-        session.safely(session.note_limit_passed)
-    return BadStep(harm, session.sink.given_path, session.options.above, tuple(remarks), session.sink.shell_path)
-
-
-def choose_response(options: Options, bad_step: BadStep) -> str:
-    """One of RESPONSES. A function given as `on_bad` may return one; anything else is "continue"."""
-    if not callable(options.on_bad):
-        return options.on_bad
-    answer = options.on_bad(bad_step)
-    if isinstance(answer, str) and answer not in RESPONSES:
-        raise ValueError(f"the `on_bad` function must return None or one of {', '.join(RESPONSES)}, not {answer!r}")
-    return answer if isinstance(answer, str) else "continue"
-
-
-class Announcer:
-    """Prints bad steps, ever more rarely, so that a ruined run does not flood its log."""
-
-    def __init__(self, save: Callable[[int], None] = lambda step: None) -> None:
-        self._save = save  # puts a step on disk, since the program may not outlive the message
-        self._count = 0
-        self._last_continued: int | None = None
-
-    def announce(self, bad_step: BadStep, response: str) -> None:
-        if response == "continue":
-            previous, self._last_continued = self._last_continued, bad_step.step
-            if previous == bad_step.step - 1:
-                return
-        self._count += 1
-        if self._count <= _STEPS_ALWAYS_ANNOUNCED or self._count.bit_count() == 1 or response == "pdb":
-            outcome = {"skip": "skipping", "continue": "continuing", "pdb": "stopping"}[response]
-            tally = f" (bad step number {self._count})" if self._count > _STEPS_ALWAYS_ANNOUNCED else ""
-            self._save(bad_step.step)
-            say(f"{outcome}{tally}: {bad_step}")
-
-    def announce_meeting(self, step: int, news: str, path: Path) -> None:
-        """For harm that `on_bad` does not act on. Each comes once for its line, so none is left out."""
-        self._save(step)
-        say(f"step {step} went bad: {news}\nnext: {first_bad_command(path)}")
-
-
-def say(message: str) -> None:
-    try:
-        print(f"nananalyze: {message}", file=sys.stderr, flush=True)
-    except (OSError, ValueError):  # a closed log must not end the run
-        return

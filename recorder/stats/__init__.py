@@ -37,11 +37,9 @@ else:
 NATIVE = _WANTED and _import_error is None
 
 
-def _refuse_dense(address: int, plan: object, /) -> Measurement:
-    raise TypeError("measure_dense needs the C kernel; use measure where plan_for returns None")
-
-
-measure_dense: Callable[[int, object], Measurement] = _kernel.measure_dense if NATIVE else _refuse_dense
+def measure_dense(address: int, plan: object, /) -> Measurement:
+    """Where `plan_for` has given a plan."""
+    return Measurement._make(_kernel.measure_dense(address, plan))
 
 
 def announce_backend() -> None:

@@ -1,11 +1,9 @@
-from recorder.stats.rows import Measurement
-
 MEASURE: object  # a capsule for other extensions: see csrc/capsule.h
 
 def plan_for(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], /) -> object | None:
     """Work out how to read a layout. None if the kernel does not serve it."""
 
-def measure_dense(address: int, plan: object, /) -> Measurement:
+def measure_dense(address: int, plan: object, /) -> tuple[bytes, int, float, float]:
     """Summarise the CPU memory at `address`. The caller vouches that all of the plan's elements are there."""
 
 def set_threads(limit: int, /) -> None:

@@ -5,7 +5,6 @@ import math
 import os
 from typing import Final
 
-import numpy as np
 import torch
 
 from recorder.stats import in_torch, rows
@@ -72,7 +71,7 @@ def _probes(dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 def _differences(found: rows.Measurement, expected: rows.Measurement) -> list[str]:
-    ours, theirs = np.frombuffer(found[0] + expected[0], SUMMARY)
+    ours, theirs = found.summary, expected.summary
 
     def agrees(name: str) -> bool:
         if name.startswith(("mean", "rms", "projection")):

@@ -1,6 +1,7 @@
 """A row of raw totals, as a device leaves it, and the last arithmetic that turns it into a summary on the host."""
 
-from typing import Final
+import struct
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +10,32 @@ from numpy.typing import NDArray
 from recorder.stats.patterns import mix
 from recorder.tracefile.schema import PROJECTIONS, SAMPLES, SUMMARY, Kind
 
-# A packed schema.SUMMARY row; schema.Kind bits; the largest finite magnitude; and the distance from 0 to [min, max].
-Measurement = tuple[bytes, int, float, float]
+_FIELDS: Any = SUMMARY.fields
+_COUNTS = slice(0, _FIELDS["min"][1])
+_FINGERPRINT = slice(_FIELDS["fingerprint"][1], _FIELDS["projection0"][1])
+_unpack_counts = struct.Struct("<3q").unpack_from
+
+
+class Measurement(NamedTuple):
+    packed: bytes  # a row of schema.SUMMARY
+    kinds: int  # bits of schema.Kind
+    peak: float  # the largest finite magnitude
+    floor: float  # the distance from 0 to [min, max]
+
+    @property
+    def summary(self) -> Any:
+        return np.frombuffer(self.packed, SUMMARY)[0]
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Of nan, inf and -inf."""
+        return _unpack_counts(self.packed)
+
+    def agrees_with(self, other: "Measurement", *, ordered: bool) -> bool:
+        if ordered:
+            return self.packed[_FINGERPRINT] == other.packed[_FINGERPRINT]
+        return self.packed[_COUNTS] == other.packed[_COUNTS] and self.peak == other.peak
+
 
 # A row is int64. From MIN on, its words hold the bits of float64 numbers.
 NAN, POS_INF, NEG_INF, ZERO, FINGERPRINT, NUMEL, FINITE, ITEMSIZE = range(8)
@@ -38,7 +63,7 @@ def finish(rows: NDArray[np.int64]) -> list[Measurement]:
         peak, floor = _fill_moments(summaries, rows)
     kinds = (rows[:, :ZERO] > 0) @ np.array([Kind.NAN, Kind.POS_INF, Kind.NEG_INF])
     packed = summaries.view(f"V{SUMMARY.itemsize}").tolist()
-    return list(zip(packed, kinds.tolist(), peak.tolist(), floor.tolist(), strict=True))
+    return list(map(Measurement, packed, kinds.tolist(), peak.tolist(), floor.tolist()))
 
 
 def _fill_moments(

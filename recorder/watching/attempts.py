@@ -8,21 +8,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from recorder.capture.trails.meetings import Met
-from recorder.internals.patches import Patches
-from recorder.internals.private import is_tracing, never_compiled
-from recorder.loop.listener import Listener
-from recorder.monitor.detector import Judge
+from recorder.loop.listener import Backward, Listener
+from recorder.loop.scalers import Scalers
+from recorder.monitor.detector import HarmDetector
 from recorder.monitor.harm import Harm
-from recorder.monitor.holding import Hold, parameters_of
-from recorder.monitor.votes import Votes
+from recorder.monitor.holding import parameters_of
+from recorder.monitor.monitor import Monitor
 from recorder.rules.harm import scaler_is_stuck
-from recorder.session import Session
 from recorder.watching.checks import Checks
 from recorder.watching.clues import Clues
 from recorder.watching.state import Snapshot, State, keep_scaler, keep_settings
-
-_autograd: Any = torch.autograd
 
 
 @dataclass
@@ -47,70 +42,63 @@ class Attempt:
     news: list[str] = field(default_factory=list)
 
 
-class Sentry(Listener):
-    def __init__(self, session: Session, state: State, checks: Checks, votes: Votes) -> None:
-        self._session = session
-        self._state = state
-        self._checks = checks
-        self._votes = votes
-        self._hold = Hold()
+@dataclass(eq=False)
+class AttemptRunner(Listener):
+    _monitor: Monitor
+    _detector: HarmDetector
+    _scalers: Scalers
+    _state: State
+    _checks: Checks
+    _clues: Clues
+
+    def __post_init__(self) -> None:
+        self._gate, self._votes, self._hold = self._monitor.gate, self._monitor.votes, self._monitor.hold
         self._attempt: Attempt | None = None
         self._found: Harm | None = None  # on this rank
         self._losses: list[tuple[torch.Tensor, bool]] = []  # not yet read, each with whether it may be scaled
         self._ran_backward = False
-        self._depth = 0
-        self._patches = Patches()
-        self._judge = Judge(session)
-        self._clues = Clues(session.options.tensor_budget)
-
-    def install(self) -> None:
-        self._clues.install()
 
     def run(self, step: Callable[[], Any], attempt: Attempt) -> Attempt:
         self._attempt, self._found, self._losses, self._ran_backward = attempt, None, [], False
-        self._session.scalers.scaled_this_step = False
+        self._scalers.scaled_this_step = False
         self._checks.begin_run()
         self._clues.begin_call()
         has_written = self._state.notice_writes()
         try:
-            self._see_roots()
             attempt.result = step()
             attempt.reads = list(self._clues.lines)
             if not self._ran_backward:
-                self._session.safely(lambda: attempt.clues.update(self._clues.found()))
+                self._gate.safely(lambda: attempt.clues.update(self._clues.found()))
         except BaseException:
             self._votes.excuse()
             raise
         finally:
             self._attempt = None
-            self._patches.undo()
             self._hold.end()
             self._clues.stop()
             attempt.wrote = attempt.wrote or has_written()
-        self._session.safely(self._check_end, attempt)
+        self._gate.safely(self._check_end, attempt)
         attempt.ruin = self._votes.poll(attempt.ruin or self._found, last=True)
         attempt.harm = _surest(attempt.harm, self._own_if_alone(), attempt.ruin)
         if attempt.ruin is not None and not attempt.ruin.is_lasting:
             attempt.ruin = None
         return attempt
 
-    def leave(self) -> None:
-        self._patches.undo()
-        self._clues.remove()
-
-    def begin_step(self) -> None:
-        self._judge.begin_step()
-
-    def met(self, met: Met) -> None:
-        if (news := self._judge.news_in(met)) and self._attempt is not None:
+    def harm_met(self, news: str) -> None:
+        if self._attempt is not None:
             self._attempt.news.append(news)
 
     def end_step(self) -> bool:
-        self._judge.conclude()
         if self._attempt is not None:
-            self._attempt.is_confirmed = self._judge.harm is not None
-        self._judge = Judge(self._session)  # the next recorded run may start from an earlier state
+            self._attempt.is_confirmed = self._detector.harm is not None
+        self._detector.forget()
         return True
+
+    def before_backward(self, backward: Backward) -> None:
+        if self._attempt is not None and not backward.is_nested:
+            self._ran_backward = True
+            if backward.accumulates and not self._scalers.scaled_this_step:
+                self._see_losses(self._attempt, backward.roots, is_scaled=self._is_scaled())
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if (attempt := self._attempt) is not None:
@@ -123,9 +111,7 @@ class Sentry(Listener):
             return
         if self._state.adopt(optimizer):
             attempt.before.restores.append(keep_settings(optimizer))
-        if self._session.is_recording:
-            self._session.safely(self._judge.before_update, gradient_scale)
-        self._session.safely(self._check_update, attempt, optimizer, gradient_scale)
+        self._gate.safely(self._check_update, attempt, optimizer, gradient_scale)
         self._report_early(attempt)
         agreed = self._votes.poll(self._found, last=False)
         attempt.harm = _surest(attempt.harm, agreed)
@@ -141,26 +127,7 @@ class Sentry(Listener):
         self._hold.end()
 
     def _own_if_alone(self) -> Harm | None:
-        return self._found if self._session.sink.rank.world_size == 1 else None
-
-    def _see_roots(self) -> None:
-        run_engine = _autograd._engine_run_backward
-
-        @never_compiled
-        def run_backward(t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            if self._depth or self._attempt is None or not self._session.owns_this_thread() or is_tracing():
-                return run_engine(t_outputs, *args, **kwargs)
-            self._ran_backward = True
-            self._clues.backward_begins()
-            if kwargs.get("accumulate_grad") and not self._session.scalers.scaled_this_step:
-                self._see_losses(self._attempt, t_outputs, is_scaled=self._is_scaled())
-            self._depth += 1
-            try:
-                return run_engine(t_outputs, *args, **kwargs)
-            finally:
-                self._depth -= 1
-
-        self._patches.apply(_autograd, "_engine_run_backward", run_backward)
+        return self._found if self._monitor.sink.rank.world_size == 1 else None
 
     def _is_scaled(self) -> bool:
         return any(scaler.is_enabled() for scaler in self._state.scalers)
@@ -169,7 +136,7 @@ class Sentry(Listener):
         """They are read later, so that the device is not waited for between forward and backward."""
         self._losses += [(loss, is_scaled) for loss in losses if isinstance(loss, torch.Tensor)]
         if attempt.on_harm is not None:
-            self._session.safely(self._check_losses, attempt)
+            self._gate.safely(self._check_losses, attempt)
             self._report_early(attempt)
 
     def _report_early(self, attempt: Attempt) -> None:

@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from recorder.capture.evidence import snapshots
-from recorder.internals.tensors import can_be_touched, unwrapped
 from recorder.monitor.copies import Copies
-from recorder.session import Session
 
 _MAX_DEPTH = 6
 _MAX_SAVED_TENSORS = 256
@@ -36,17 +33,10 @@ class Batch:
                 container.clear()
                 container.update(contents)
 
-    def record(self, session: Session) -> None:
-        """Names the tensors, and saves as many as `tensor_budget` allows. Call inside `Session.safely`."""
-        room = session.options.tensor_budget if session.options.keep_data else 0
-        for name, tensor in self._tensors[:_MAX_SAVED_TENSORS]:
-            session.give_name(tensor, name)
-            value = session.values.read(tensor)
-            is_plain = value.layout.is_dense and not tensor.is_quantized and can_be_touched(unwrapped(tensor))
-            if is_plain and (size := snapshots.saved_size(value.layout)) <= room:
-                room -= size
-                form, data = snapshots.saved_form(tensor, value.layout)
-                session.rows.add_note("tensor", 0, {"value": value.index, "form": form}, data)
+    @property
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """Those that a trace names and saves."""
+        return self._tensors[:_MAX_SAVED_TENSORS]
 
     def _within(self, budget: int) -> Iterator[torch.Tensor]:
         """What is larger is a data set, not a batch."""

@@ -9,22 +9,19 @@ from types import FrameType
 import torch
 
 from recorder.internals.private import Unobserved, is_unobserved
-from recorder.loop.readouts import Readouts
-from recorder.rules.harm import How
+from recorder.loop.listener import Backward, Listener, Readout
 from recorder.stacks.sources import origin_of
 from recorder.stacks.variables import frames_from, locals_of
 from recorder.watching import measuring
 
-_METHODS = ("item", "__float__", "__bool__", "tolist", "numpy", "__repr__")
 
-
-class Clues:
+class Clues(Listener):
     """A clue is a line that read a non-finite number, or a variable that held one when a tensor was last read."""
+
+    readouts = ("item", "__float__", "__bool__", "tolist", "numpy", "__repr__")
 
     def __init__(self, largest: int) -> None:
         self._largest = largest  # in bytes; what is larger is a data set
-        self._readouts = Readouts(self._note, _METHODS)
-        self.install, self.remove = self._readouts.install, self._readouts.remove
         self.begin_call()
         self.stop()
 
@@ -36,7 +33,7 @@ class Clues:
     def stop(self) -> None:
         self._is_listening, self._frames = False, []
 
-    def backward_begins(self) -> None:
+    def before_backward(self, backward: Backward) -> None:
         """The frames are let go, or their tensors would stay alive through it."""
         self._has_trained, self._frames = True, []
 
@@ -45,7 +42,8 @@ class Clues:
         variables = (each for frame in self._frames for each in self._non_finite_variables(frame))
         return {*self.lines, *variables}
 
-    def _note(self, how: How, tensor: torch.Tensor, name: str, result: object, caller: FrameType) -> None:
+    def read_out(self, readout: Readout) -> None:
+        _, name, tensor, result, caller = readout
         is_bad = type(result) is float and not math.isfinite(result)
         if not self._is_listening or (self._has_trained and not is_bad) or is_unobserved():
             return

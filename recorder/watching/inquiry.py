@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from recorder.monitor.harm import Announcer, Harm
-from recorder.monitor.votes import Votes
-from recorder.session import Session
+from recorder.monitor.harm import Harm
+from recorder.monitor.monitor import Monitor
 from recorder.sink import MAX_BAD_STEPS
 from recorder.tracefile import files
 from recorder.watching import explanations
@@ -29,26 +28,24 @@ _NOT_OVER_NUMBERS = (
 
 @dataclass
 class Inquiry:
-    session: Session
+    monitor: Monitor
     state: State
     checks: Checks
-    votes: Votes
     history: History
-    announcer: Announcer
     examined: int = 0
     _doubts: int = 0
     _followed_clues: set[str] = field(default_factory=set)
 
     def lets_pass(self, harm: Harm) -> bool:
         """An inf that cannot be looked into is taken as intended."""
-        is_unanswerable = self._doubts >= _MAX_DOUBTS or not self.votes.in_step_with_all
+        is_unanswerable = self._doubts >= _MAX_DOUBTS or not self.monitor.votes.in_step_with_all
         return harm.is_doubtful and harm.kind != "nan" and is_unanswerable
 
     def settle_doubt(self, call: StepCall, first: Attempt, harm: Harm, holds: Callable[[Attempt], bool]) -> Attempt:
         """Lets the rules judge a recorded run. Returns the attempt that stands, with no harm if they excuse it."""
         again = first
         if not call.was_recorded:
-            if self._doubts >= _MAX_DOUBTS or not self.votes.in_step_with_all:
+            if self._doubts >= _MAX_DOUBTS or not self.monitor.votes.in_step_with_all:
                 return first if first.held or not self.lets_pass(harm) else replace(first, harm=None)
             self._doubts += 1
             after = self.state.snapshot(gradients_matter=not first.reached_update or first.held)
@@ -58,14 +55,14 @@ class Inquiry:
                 self._give_up_on(harm, error)
             after.restore()
         is_unexplained = again.harm is None and harm.kind == "nan"
-        if self.votes.any(again.is_confirmed) or is_unexplained or (again.harm and not again.harm.is_doubtful):
+        if self.monitor.votes.any(again.is_confirmed) or is_unexplained or (again.harm and not again.harm.is_doubtful):
             self.checks.confirm(harm)
             return first
         if again.harm is None:
             self._note_gap(harm, "run again it held no inf, so that may have been intended")
         self.checks.excuse_doubted()
         self._announce(call)
-        if self.votes.any(first.held) and not self.votes.any(first.wrote):
+        if self.monitor.votes.any(first.held) and not self.monitor.votes.any(first.wrote):
             call.rewind()
             return call.run(holds)
         return replace(first, harm=None)
@@ -79,10 +76,12 @@ class Inquiry:
             self._record_aside(call)
         else:
             for clue in first.clues or first.reads:
-                self.session.report_unseen(f"an inf or nan was met at {clue}, in a call that `watch` did not record")
+                self.monitor.gate.caveats.unseen(
+                    f"an inf or nan was met at {clue}, in a call that `watch` did not record"
+                )
 
     def examine_error(self, call: StepCall, error: BaseException) -> None:
-        if call.latest is None or isinstance(error, _NOT_OVER_NUMBERS) or self.session.is_closed:
+        if call.latest is None or isinstance(error, _NOT_OVER_NUMBERS) or self.monitor.gate.is_closed:
             return
         if call.was_recorded:
             self._announce(call)
@@ -90,7 +89,7 @@ class Inquiry:
             self._record_aside(call)
         else:
             name = type(error).__name__
-            self.session.report_gap(
+            self.monitor.gate.caveats.gap(
                 f"step {call.number} raised {name}, and was not run again to see why", once_for=name
             )
 
@@ -102,10 +101,10 @@ class Inquiry:
         if first.ruin is not None and (first.wrote or harm.is_lasting):
             explain = explanations.by_update if first.wrote else explanations.earlier
             return self._note_unreproduced(first.ruin, explain(first.ruin))
-        if not self.votes.in_step_with_all:
+        if not self.monitor.votes.in_step_with_all:
             return self._note_gap(harm, "not every rank could run it again")
         try:
-            unreproduced = call.why_unreproduced(first, call.record_again(), harm, self.votes)
+            unreproduced = call.why_unreproduced(first, call.record_again(), harm, self.monitor.votes)
         except Exception as error:
             return self._give_up_on(harm, error)
         if first.ruin is not None:
@@ -114,10 +113,10 @@ class Inquiry:
 
     def _count_in(self) -> None:
         self.examined += 1
-        self.session.safely(self.history.move_to, self.session.sink)
+        self.monitor.gate.safely(self.history.move_to, self.monitor.sink)
 
     def _may_record_alone(self, first: Attempt) -> bool:
-        return self.session.sink.rank.world_size == 1 and not first.wrote and self.examined < MAX_BAD_STEPS
+        return self.monitor.sink.rank.world_size == 1 and not first.wrote and self.examined < MAX_BAD_STEPS
 
     def _record_aside(self, call: StepCall) -> None:
         """Records the call, and leaves the run as its first attempt did."""
@@ -128,23 +127,23 @@ class Inquiry:
                 call.record_again()
             after.restore()
         except RuntimeError as error:  # a device's assert leaves it unusable
-            self.session.report_gap(f"step {call.number} could not be run again: {files.reason(error)[:200]}")
+            self.monitor.gate.caveats.gap(f"step {call.number} could not be run again: {files.reason(error)[:200]}")
         self._announce(call)
 
     def _announce(self, call: StepCall) -> None:
         for news in call.latest.news if call.latest else ():
-            self.announcer.announce_meeting(call.number, news, self.session.sink.shell_path)
+            self.monitor.tell_of_meeting(call.number, news)
 
     def _give_up_on(self, harm: Harm, error: Exception) -> list[str]:
-        if not self.votes.is_alone:  # the others may be waiting for this rank in a collective
+        if not self.monitor.votes.is_alone:  # the others may be waiting for this rank in a collective
             raise error
         return self._note_gap(harm, f"run again, it raised {type(error).__name__}: {files.reason(error)[:200]}")
 
     def _note_unreproduced(self, harm: Harm, unreproduced: Unreproduced) -> list[str]:
         facts = {"step": harm.step, "role": harm.role, "name": harm.name, "rank": harm.rank, **unreproduced._asdict()}
-        self.session.safely(self.session.sink.write_note, "unreproduced", facts)
+        self.monitor.gate.safely(self.monitor.sink.write_note, "unreproduced", facts)
         return [unreproduced.message]
 
     def _note_gap(self, harm: Harm, reason: str) -> list[str]:
-        self.session.report_gap(explanations.not_run_again(harm, reason))
+        self.monitor.gate.caveats.gap(explanations.not_run_again(harm, reason))
         return [f"it was not recorded: {reason}"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from recorder.capture.fastpath.native import cpu_norms
+from recorder.capture.fastpath.twins import cpu_norms
 from recorder.internals.tensors import PLAIN_TYPES, can_be_touched, unwrapped
 from recorder.monitor.harm import Counts
 

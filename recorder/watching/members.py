@@ -14,7 +14,7 @@ from recorder.monitor.holding import parameters_of
 _tables_of = attrgetter("_modules", "_parameters", "_buffers")
 
 
-class Roster:
+class Members:
     def __init__(self, parts: Sequence[Module], optimizers: Sequence[Optimizer]) -> None:
         self._parts = parts
         self._optimizers = optimizers

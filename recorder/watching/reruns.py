@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +10,8 @@ import torch
 from recorder.monitor.debugger import open_debugger
 from recorder.monitor.harm import Harm
 from recorder.monitor.votes import Votes
-from recorder.session import Session
 from recorder.watching import explanations
-from recorder.watching.attempts import Attempt, Sentry
+from recorder.watching.attempts import Attempt, AttemptRunner
 from recorder.watching.batch import Batch
 from recorder.watching.explanations import Unreproduced
 from recorder.watching.state import Snapshot
@@ -25,16 +25,17 @@ def never(attempt: Attempt) -> bool:
     return False
 
 
+@dataclass(eq=False)
 class StepCall:
-    def __init__(
-        self, session: Session, sentry: Sentry, step_fn: Callable[..., Any], number: int, batch: Batch, before: Snapshot
-    ) -> None:
-        self._session = session
-        self._sentry = sentry
-        self._step_fn = step_fn
-        self.number = number
-        self._batch = batch
-        self._before = before
+    number: int
+    _step_fn: Callable[..., Any]
+    _batch: Batch
+    _before: Snapshot
+    _runner: AttemptRunner
+    _record: Callable[[int, Batch, Callable[[], Any]], Any]  # runs a call as the recorded step of that number
+    _is_eager: bool
+
+    def __post_init__(self) -> None:
         self.was_recorded = False
         self.latest: Attempt | None = None  # also of a run that raised
         self._recorded_again: Attempt | None = None
@@ -45,11 +46,11 @@ class StepCall:
 
     def run(self, holds: Callable[[Attempt], bool], on_harm: Callable[[], None] | None = None) -> Attempt:
         self.latest = Attempt(self._before, holds, on_harm)
-        return self._sentry.run(self._call, self.latest)
+        return self._runner.run(self._call, self.latest)
 
     def record(self, holds: Callable[[Attempt], bool]) -> Attempt:
         self.was_recorded, self.latest = True, Attempt(self._before, holds)
-        return self._sentry.run(self._call_recorded, self.latest)
+        return self._runner.run(lambda: self._record(self.number, self._batch, self._call), self.latest)
 
     def record_again(self) -> Attempt:
         """From the state before it, and with the update held back. A trace has each step once, so this is done once."""
@@ -68,33 +69,17 @@ class StepCall:
             return explanations.after_update(harm)
         self.rewind()
         went_bad_again = votes.in_step_with_all and self.run(always).harm is not None
-        if went_bad_again and self._session.options.eager and explanations.has_compiled_code():
+        if went_bad_again and self._is_eager and explanations.has_compiled_code():
             return explanations.compiled_only(harm)
         return explanations.nondeterministic(harm, went_bad_again=went_bad_again)
 
-    def debug(self, *, eagerly: bool) -> bool:
-        """Runs the step again as far as its harm, and opens the debugger there. False if there was no such place."""
+    def debug(self) -> None:
+        """Runs the step again as far as its harm, and opens the debugger there, or else after it."""
         self.rewind()
-        with torch.compiler.set_stance("force_eager") if eagerly else nullcontext():
-            return self.run(always, open_debugger).on_harm is None
+        with torch.compiler.set_stance("force_eager") if self._is_eager else nullcontext():
+            attempt = self.run(always, open_debugger)
+        if attempt.on_harm is not None:
+            open_debugger()
 
     def _call(self) -> Any:
         return self._step_fn(*self._batch.args, **self._batch.kwargs)
-
-    def _call_recorded(self) -> Any:
-        session = self._session
-        session.safely(session.begin_step, self.number)
-        session.safely(session.steps.enter_explicit_step)
-        torch.clear_autocast_cache()  # as after a rewind, so that op ids repeat
-        try:
-            session.attach()
-            session.safely(self._batch.record, session)
-            result = self._call()
-            session.safely(session.marks.add_result, result)
-            session.detach()
-        except BaseException as error:
-            session.detach()
-            session.safely(session.note_raised, error)
-            raise
-        session.safely(session.end_step)
-        return result

@@ -20,7 +20,7 @@ from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import named_tensors
 from recorder.stacks.variables import variable_name
 from recorder.tracefile.schema import Role
-from recorder.watching.members import Roster
+from recorder.watching.members import Members
 
 Restore = Callable[[], object]
 Named = list[tuple[str, torch.Tensor]]
@@ -63,14 +63,14 @@ class State:
 
     def refresh(self) -> None:
         """Finds the tensors again, since a program may replace a buffer or add parameters at any time."""
-        if self._roster.is_current():
+        if self._members.is_current():
             self._quiet_refreshes += 1
         else:
             self._find_tensors()
 
     def refresh_within_call(self) -> None:
         """Once a whole call has changed nothing, this looks only at optimizers and at modules that have buffers."""
-        if self._quiet_refreshes < _REFRESHES_PER_CALL or not self._short_roster.is_current():
+        if self._quiet_refreshes < _REFRESHES_PER_CALL or not self._buffer_members.is_current():
             self.refresh()
 
     def _find_tensors(self) -> None:
@@ -98,7 +98,10 @@ class State:
         self.parameters: Named = [(self.name_of(tensor), tensor) for tensor in live]
         self._names = {id(tensor): name for name, tensor in self.parameters}
         self._updatable = [tensor for tensor in self._optimized.values() if not is_lazy(tensor)]
-        self._roster, self._short_roster = Roster(parts, self.optimizers), Roster(self._buffer_owners, self.optimizers)
+        self._members, self._buffer_members = (
+            Members(parts, self.optimizers),
+            Members(self._buffer_owners, self.optimizers),
+        )
 
     def name_of(self, tensor: torch.Tensor) -> str:
         if id(tensor) not in self._names:

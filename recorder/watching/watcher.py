@@ -6,19 +6,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
+import torch
+
 from recorder import active
-from recorder.monitor.breakpoint import Breakpoint
 from recorder.monitor.debugger import open_debugger
-from recorder.monitor.harm import Announcer, Harm, choose_response, report
-from recorder.monitor.votes import Votes
+from recorder.monitor.harm import Harm
 from recorder.session import Session
 from recorder.sink import MAX_BAD_STEPS
 from recorder.tracefile import files
 from recorder.tracefile.messages import warn
-from recorder.watching.attempts import Attempt, Sentry
+from recorder.watching.attempts import Attempt, AttemptRunner
 from recorder.watching.batch import Batch, positional_names
 from recorder.watching.checkpoint import save_state
 from recorder.watching.checks import Checks
+from recorder.watching.clues import Clues
 from recorder.watching.history import History
 from recorder.watching.inquiry import Inquiry
 from recorder.watching.options import WatchOptions
@@ -55,7 +56,6 @@ class Watcher(Generic[Arguments, Result]):
         self._is_entered = False
 
     def __enter__(self) -> "Watcher[Arguments, Result]":
-        self._announcer = Announcer()
         self._next_step = self._options.first_step
         self._bad_in_a_row = 0
         self._gradients_matter = True  # until an update has used them
@@ -70,33 +70,31 @@ class Watcher(Generic[Arguments, Result]):
             self._follow(self._session)
         except BaseException as error:
             self._session.release()
-            self._session.listener.leave()
             active.finish(self._session, error)
             raise
 
     def _follow(self, session: Session) -> None:
         sink = session.sink
         self.path = sink.rank.path_of(sink.given_path)
-        self._checks = Checks(self._state, self._options.above, session.report_gap)
-        self._votes = Votes(sink.rank, sink.run_id, self._options.rank_timeout)
-        self._sentry = session.listener = Sentry(session, self._state, self._checks, self._votes)
-        self._breakpoint = Breakpoint(session)
-        self._history = History()
-        self._inquiry = Inquiry(session, self._state, self._checks, self._votes, self._history, self._announcer)
-        self._has_raised = False
-        session.steps.enter_explicit_step()
-        session.steps.begin_step()
-        session.safely(self._checks.accept_present_values)
-        session.open()
-        self._sentry.install()
+        self._monitor = monitor = session.new_monitor()
+        self._votes, self._history, self._has_raised = monitor.votes, History(), False
+        self._checks = checks = Checks(self._state, self._options.above, session.gate.caveats.gap)
+        clues = Clues(self._options.tensor_budget)
+        self._runner = AttemptRunner(monitor, session.detector, session.loop.scalers, self._state, checks, clues)
+        self._inquiry = Inquiry(monitor, self._state, checks, self._history)
+        session.stepper.steps.enter_explicit_step()
+        session.stepper.steps.begin_step()
+        session.gate.safely(checks.accept_present_values)
+        session.loop.listeners += (clues, self._runner)
+        session.loop.install()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._is_entered = False
         try:
-            if error is None and not self._session.is_closed:
-                self._breakpoint.warn_if_missed()
+            if error is None and not self._session.gate.is_closed:
+                self._session.breakpoint.warn_if_missed()
             self.close(error)
         except BaseException:
             self.close(error)  # Ctrl-C may have landed before the hooks were gone
@@ -107,9 +105,8 @@ class Watcher(Generic[Arguments, Result]):
         """Seals the trace. It may be called again, and from a signal handler; later calls of the step run unwatched."""
         session = self._session
         session.release()
-        self._sentry.leave()
         if active.owner() is self:
-            session.safely(self._history.move_to, session.sink)
+            session.gate.safely(self._history.move_to, session.sink)
             active.finish(session, error)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -117,10 +114,10 @@ class Watcher(Generic[Arguments, Result]):
             raise RuntimeError("not watching: call the step inside the `with` block of `watch`")
         if self._has_raised:  # the program caught BadStep and trains on, and its trace is sealed
             self._open(self._given_path.with_stem(f"{self._given_path.stem}.from{self._next_step}"))
-        if self._session.is_closed:
+        if self._session.gate.is_closed:
             self._votes.leave()
             return self._step_fn(*args, **kwargs)
-        if self._in_step or not self._session.owns_this_thread():
+        if self._in_step or not self._session.loop.owns_this_thread():
             raise RuntimeError("a watched step cannot be called from inside itself, or from another thread")
         batch = Batch(self._argument_names, args, kwargs, self._options.tensor_budget)
         number = self._checks.step = self._session.rows.step = self._next_step
@@ -132,27 +129,47 @@ class Watcher(Generic[Arguments, Result]):
             self._in_step = False
 
     def _run(self, number: int, batch: Batch) -> Any:
-        self._session.safely(self._state.refresh)
+        self._session.gate.safely(self._state.refresh)
         before = self._state.snapshot(gradients_matter=self._gradients_matter)
-        call = StepCall(self._session, self._sentry, self._step_fn, number, batch, before)
+        call = StepCall(number, self._step_fn, batch, before, self._runner, self._record, self._options.eager)
         try:
             first = call.record(self._holds) if self._options.asks_for(number) else call.run(self._holds)
         except (Exception, SystemExit) as error:
             self._inquiry.examine_error(call, error)
             raise
         self._history.add(number, first.loss, first.norms)
-        if first.harm is not None and first.harm.is_doubtful and not self._session.is_closed:
+        if first.harm is not None and first.harm.is_doubtful and not self._session.gate.is_closed:
             first = self._inquiry.settle_doubt(call, first, first.harm, self._holds)
         elif first.harm is None and (first.clues or first.reads or first.news):
             self._inquiry.follow_clues(call, first)
-        self._gradients_matter = not first.reached_update and not self._session.scalers.skipped_last_update
-        if first.harm is None or self._session.is_closed:
+        self._gradients_matter = not first.reached_update and not self._session.loop.scalers.skipped_last_update
+        if first.harm is None or self._session.gate.is_closed:
             self._bad_in_a_row = 0
             return first.result
         result = self._handle(call, first, first.harm)
         self._bad_in_a_row += 1
-        self._session.safely(self._state.refresh)
-        self._session.safely(self._checks.accept_present_values)
+        self._session.gate.safely(self._state.refresh)
+        self._session.gate.safely(self._checks.accept_present_values)
+        return result
+
+    def _record(self, number: int, batch: Batch, call: Callable[[], Any]) -> Any:
+        session, safely = self._session, self._session.gate.safely
+        safely(session.stepper.begin_step, number)
+        safely(session.stepper.steps.enter_explicit_step)
+        torch.clear_autocast_cache()  # as after a rewind, so that op ids repeat
+        try:
+            session.window.attach()
+            for name, tensor in batch.tensors:
+                safely(session.marks.give_name, tensor, name)
+            safely(session.evidence.save_arguments, [tensor for _, tensor in batch.tensors])
+            result = call()
+            safely(session.marks.add_result, result)
+            session.window.detach()
+        except BaseException as error:
+            session.window.detach()
+            safely(session.stepper.end_raised_step, error)
+            raise
+        safely(session.stepper.end_step)
         return result
 
     def _will_examine(self) -> bool:
@@ -169,7 +186,7 @@ class Watcher(Generic[Arguments, Result]):
     def _handle(self, call: StepCall, first: Attempt, harm: Harm) -> Any:
         examines = not self._votes.any(not self._will_examine())
         if self._options.on_bad == "continue" and not examines:
-            self._announcer.announce(report(self._session, harm), "continue")
+            self._monitor.announcer.announce(self._monitor.report(harm), "continue")
             return first.result
         after = self._state.snapshot(gradients_matter=self._gradients_matter)
         remarks = [f"only the first {MAX_BAD_STEPS} are recorded"]
@@ -178,22 +195,22 @@ class Watcher(Generic[Arguments, Result]):
         if first.ruin is None and not first.wrote:
             call.rewind()
             remarks += ["the weights are as they were before it", *self._save_state()]
-        bad_step = report(self._session, harm, remarks)
-        response = choose_response(self._options, bad_step)
-        if callable(self._options.on_bad):
-            response = self._votes.agree_on(response, last=True)
-        if response == "pdb":
-            self._announcer.announce(bad_step, response)
-            if first.ruin is not None or not call.debug(eagerly=self._options.eager):
-                open_debugger()
-            response = "skip"
-        if response == "raise" or (response == "skip" and first.ruin and first.ruin.role == "parameter"):
+
+        def close() -> None:
             call.rewind()
             self.close()
             self._has_raised = True
-            self._votes.any(False)  # a launcher kills all ranks once one has raised, so all seal first
-            raise bad_step
-        self._announcer.announce(bad_step, response)
+            self._monitor.wait_until_all_have_sealed()
+
+        bad_step = self._monitor.report(harm, remarks)
+        response = self._monitor.respond(
+            bad_step,
+            close,
+            is_agreed=True,
+            is_last_poll=True,
+            instead_of_skipping=bad_step if first.ruin and first.ruin.role == "parameter" else None,
+            debug=call.debug if first.ruin is None else open_debugger,
+        )
         return self._skip(call, first, after) if response == "skip" else self._continue(call, first, after)
 
     def _skip(self, call: StepCall, first: Attempt, after: Snapshot) -> Any:

@@ -2,19 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from recorder.capture.evidence import positions, snapshots
+from recorder.capture.evidence.holds import HeldCall, Holds, destroyed_operands
 from recorder.capture.evidence.witnesses import only_carries, witnesses
+from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.calls import Call
 from recorder.capture.ledger.rows import Rows
-from recorder.capture.ledger.values import Value, Values
+from recorder.capture.ledger.storages import Value
+from recorder.capture.ledger.values import Values
 from recorder.internals.operators import Growth
 from recorder.internals.private import Unobserved
+from recorder.internals.tensors import can_be_touched, unwrapped
 from recorder.options import Options
 from recorder.tracefile.schema import Kind, OperandFlag
 
@@ -33,9 +38,13 @@ class _Note(NamedTuple):
 class Evidence:
     """Most of it is held until the step ends, and dropped if the step was healthy: masks are born in every step."""
 
-    def __init__(self, rows: Rows, values: Values, options: Options, report_remark: Callable[[str], None]) -> None:
+    def __init__(
+        self, rows: Rows, values: Values, backlog: Backlog, options: Options, report_remark: Callable[[str], None]
+    ) -> None:
         self._rows = rows
         self._values = values
+        self._backlog = backlog
+        self.holds = Holds(rows, values, backlog, options.tensor_budget)
         self._options = options
         self._report_remark = report_remark
         self._budget = options.tensor_budget if options.keep_data else 0
@@ -71,20 +80,45 @@ class Evidence:
 
     def copy_originals(self, call: Call) -> dict[int, torch.Tensor] | None:
         """Copies what an in-place op is about to destroy, unless the operands show that it can make nothing bad."""
-        if _cannot_go_bad(call) and not (self.has_requests and self._is_requested(call)):
-            return None
-        originals, room = {}, self._options.tensor_budget
+        is_requested = self._is_requested(call)
         with Unobserved():
-            for place in call.form.written:
-                value = call.inputs[place]
-                size = snapshots.saved_size(value.layout)
-                if call.form.access[place] & _READ and value.layout.is_dense and value.measurement and size <= room:
-                    originals[place] = snapshots.copy_of(call.tensors[place], value.layout)
-                    room -= size
-        return originals
+            if self._backlog.is_pending:
+                may_go_bad = call.operator.growth is not Growth.NEVER
+                if (held := self.holds.save_from(call, keeps_operands=may_go_bad or is_requested)) is not None:
+                    return held
+            if _cannot_go_bad(call) and not is_requested:
+                return None
+            places = (
+                each for each in destroyed_operands(call, self._options.tensor_budget) if call.inputs[each].measurement
+            )
+            return {place: snapshots.copy_of(call.tensors[place], call.inputs[place].layout) for place in places}
 
     def examine(self, call: Call) -> None:
         """Call inside `Unobserved`, before the op's row is written."""
+        if (call.operator.is_view or call.operator.allocates) and not self._is_requested(call):
+            return
+        if any(map(self._backlog.is_waiting, (*call.outputs, *call.inputs))):
+            self._backlog.when_measured(partial(self._examine_held, self.holds.hold_call(call)))
+        else:
+            self._examine(call)
+
+    def save_arguments(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Those of a watched step, as many as the budget allows. Call inside `Unobserved`."""
+        room = self._budget
+        for tensor in tensors:
+            value = self._values.read(tensor)
+            is_plain = value.layout.is_dense and not tensor.is_quantized and can_be_touched(unwrapped(tensor))
+            if is_plain and (size := snapshots.saved_size(value.layout)) <= room:
+                room -= size
+                self._rows.add_note(*_tensor_note(0, value, tensor))
+
+    def _examine_held(self, call: HeldCall) -> None:
+        is_requested = self._is_requested(call)
+        is_wanted = is_requested or any(value.kinds for value in call.outputs)
+        if is_wanted and call.take_back_tensors(needs_all=is_requested):
+            self._examine(call)
+
+    def _examine(self, call: Call) -> None:
         bad = [output for output, value in enumerate(call.outputs) if value.kinds and not call.operator.is_view]
         if any(not only_carries(call, output) for output in bad):
             self._verify_inputs(call)
@@ -96,11 +130,14 @@ class Evidence:
             self._save_birth(call)
         if bad and self._position_bytes <= self._options.tensor_budget // 8:
             self._hold_positions(call)
-        if self.has_requests and self._is_requested(call):
+        if self._is_requested(call):
             self._save_requested(call)
 
     def _verify_inputs(self, call: Call) -> None:
         """Before an op is blamed, makes sure that nothing wrote its inputs unseen."""
+        if isinstance(call, HeldCall):
+            self.holds.verify_inputs(call)
+            return
         written = {call.inputs[place].storage() for place in call.form.written}
         for place, value in enumerate(call.inputs):
             if call.form.access[place] & _READ and value.storage() not in written:
@@ -139,6 +176,8 @@ class Evidence:
             self._held_bytes += size + 200
 
     def _is_requested(self, call: Call) -> bool:
+        if not self.has_requests:
+            return False
         operator, module = call.operator, self._rows.strings.text_of(call.module_id)
         names = (operator.name, operator.name.rpartition(".")[0], operator.name.split(".")[1])
         if any(fnmatchcase(name, pattern) for pattern in self._options.save_ops for name in names):
@@ -175,9 +214,13 @@ def _notes(call: Call, tensors: list[tuple[Value, torch.Tensor]], done: set[int]
     for value, tensor in tensors:
         if value.index not in done:
             done.add(value.index)
-            form, data = snapshots.saved_form(tensor, value.layout)
-            notes.append(_Note("tensor", call.index, {"value": value.index, "form": form}, data))
+            notes.append(_tensor_note(call.index, value, tensor))
     return notes
+
+
+def _tensor_note(op: int, value: Value, tensor: torch.Tensor) -> _Note:
+    form, data = snapshots.saved_form(tensor, value.layout)
+    return _Note("tensor", op, {"value": value.index, "form": form}, data)
 
 
 def _reduces_inf(call: Call, output: int) -> bool:
@@ -196,7 +239,7 @@ def _cannot_go_bad(call: Call) -> bool:
     limit = call.inputs[call.form.written[0]].layout.safe_peak
     for value in call.inputs:
         measurement = value.measurement
-        if measurement is None or measurement[1] or measurement[2] > limit or value.layout.safe_peak < limit:
+        if measurement is None or measurement.kinds or measurement.peak > limit or value.layout.safe_peak < limit:
             return False
     if not all(abs(scalar) <= limit for scalar in call.scalars):
         return False
@@ -206,7 +249,7 @@ def _cannot_go_bad(call: Call) -> bool:
 def _smallest_divisor(call: Call) -> float:
     divisors = [call.inputs[place] for place in call.form.divisors]
     if divisors:
-        return min(value.measurement[3] if value.measurement else 0.0 for value in divisors)
+        return min(value.measurement.floor if value.measurement else 0.0 for value in divisors)
     if call.scalars:
         return min(map(abs, call.scalars))
     return abs(float(call.form.arguments.get("other") or 0))

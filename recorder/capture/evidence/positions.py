@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from recorder.capture.evidence.witnesses import KIND_TESTS, counts_of, numbers_of
+from recorder.capture.evidence.witnesses import KIND_TESTS, numbers_of
 from recorder.capture.ledger.calls import Call
-from recorder.capture.ledger.values import Value
+from recorder.capture.ledger.storages import Value
 from recorder.internals.tensors import PLAIN_TYPES
 from recorder.tracefile.schema import Kind
 
@@ -23,7 +23,7 @@ _INDEX_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
 def is_worth_mapping(value: Value) -> bool:
     limit = _MAX_MASK_ELEMENTS if value.kinds == Kind.NEG_INF else _MAX_ELEMENTS
     layout = value.layout
-    return bool(value.kinds) and layout.is_plain and layout.numel <= limit and max(counts_of(value)) < layout.numel
+    return bool(value.kinds) and layout.is_plain and layout.numel <= limit and max(value.counts) < layout.numel
 
 
 def position_map(tensor: torch.Tensor) -> bytes:
@@ -45,7 +45,7 @@ def route(call: Call) -> bytes | None:
     is_plain = all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)
     if not (is_plain and all(value.layout.is_plain for value in call.inputs)):
         return None
-    if max(sum(sizes), call.outputs[0].layout.numel) > limit or sum(counts_of(call.outputs[0])) > _MAX_ROUTES:
+    if max(sum(sizes), call.outputs[0].layout.numel) > limit or sum(call.outputs[0].counts) > _MAX_ROUTES:
         return None
     starts = np.cumsum([0, *sizes])
     stand_ins = list(call.tensors)
@@ -53,8 +53,8 @@ def route(call: Call) -> bytes | None:
         labels = -1 - torch.arange(start, start + size, dtype=torch.float64, device=call.tensors[place].device)
         stand_ins[place] = labels.view(call.tensors[place].shape)
     remaining = iter(stand_ins)
-    args = [_substitute(argument, remaining) for argument in call.args]
-    moved = call.operator.func(*args, **{key: _substitute(item, remaining) for key, item in call.kwargs.items()})
+    args = [substitute(argument, remaining) for argument in call.args]
+    moved = call.operator.func(*args, **{key: substitute(item, remaining) for key, item in call.kwargs.items()})
     targets = (~torch.isfinite(numbers_of(call.results[0]))).reshape(-1).nonzero().reshape(-1)
     sources = (-1 - moved.reshape(-1)[targets]).cpu().numpy().astype(np.int64)
     is_moved = sources >= 0
@@ -63,9 +63,9 @@ def route(call: Call) -> bytes | None:
     return np.stack(columns, axis=1).astype("<i8").tobytes()
 
 
-def _substitute(argument: Any, stand_ins: Any) -> Any:
+def substitute(argument: Any, stand_ins: Any) -> Any:
     if isinstance(argument, torch.Tensor):
         return next(stand_ins)
     if isinstance(argument, list | tuple):
-        return [_substitute(item, stand_ins) for item in argument]
+        return [substitute(item, stand_ins) for item in argument]
     return 0.0 if isinstance(argument, float) else argument

@@ -8,10 +8,7 @@ import torch
 
 from recorder import stats
 from recorder.capture.ledger.calls import Call
-from recorder.capture.ledger.values import Value
 from recorder.internals.tensors import unwrapped
-from recorder.stats import Measurement
-from recorder.tracefile.schema import SUMMARY
 from recorder.tracefile.strings import json_number
 
 KIND_TESTS = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}  # in the order of the `Kind` bits
@@ -20,18 +17,6 @@ _MAX_PATTERNS = 12
 _KEEPS_NON_FINITE = frozenset({"add", "sub", "rsub", "mul", "neg", "clone", "to_copy", "copy"})
 _MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _COMPARABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-
-def summary_of(measurement: Measurement) -> Any:
-    return np.frombuffer(measurement[0], SUMMARY)[0]
-
-
-def counts_of(value: Value) -> tuple[int, ...]:
-    """Its nan, inf and -inf."""
-    if not (value.measurement and value.kinds):
-        return (0, 0, 0)
-    summary = summary_of(value.measurement)
-    return tuple(int(summary[field]) for field in _COUNT_FIELDS)
 
 
 def numbers_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,11 +34,11 @@ def only_carries(call: Call, output: int) -> bool:
         kinds_read |= operand.kinds
     if operator.moves or not operator.is_pointwise:
         return not value.kinds & ~kinds_read
-    made = counts_of(value)
+    made = value.counts
     for operand in operands:
         if operand.kinds:
             repeats = value.layout.numel // max(operand.layout.numel, 1)
-            had = tuple(count * repeats for count in counts_of(operand))
+            had = tuple(count * repeats for count in operand.counts)
             keeps = operator.family in _KEEPS_NON_FINITE or (operator.family == "div" and operand is operands[0])
             if had[0] == made[0] and (had[0] == sum(made) or (keeps and sum(had) == sum(made))):
                 return True
@@ -71,7 +56,7 @@ def witnesses(call: Call, output: int) -> Iterator[dict[str, Any]]:
     if pointwise:
         operands = {place: tensor.expand(result.shape) for place, tensor in operands.items()}
     mixed = [operands[place] for place in operands if call.inputs[place].kinds] if pointwise else []
-    for (kind, test), total in zip(KIND_TESTS.items(), counts_of(call.outputs[output]), strict=True):
+    for (kind, test), total in zip(KIND_TESTS.items(), call.outputs[output].counts, strict=True):
         for position, count in _examples(test(result), total, mixed) if total else ():
             index = tuple(map(int, np.unravel_index(position, tuple(result.shape))))
             seen: list[dict[str, Any]]
@@ -112,7 +97,7 @@ def _slices(
     for place, tensor in operands.items():
         selection = _selection(call, call.form.names[place], tensor, result, index)
         if selection is not None and (measurement := stats.measure(part := tensor[selection])):
-            summary = summary_of(measurement)
+            summary = measurement.summary
             facts = {field: json_number(summary[field].item()) for field in (*_COUNT_FIELDS, "zero", "min", "max")}
             yield place, {"numel": part.numel(), **facts}
 

@@ -1,145 +1,129 @@
 """Records the autograd graph of each backward pass, and what every node receives and emits."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from recorder.capture.ledger.graph import ForwardOp, ForwardOps
-from recorder.capture.ledger.rows import packer
-from recorder.capture.ledger.sites import PHASE_MARKERS
+from recorder.capture.gate import Gate
+from recorder.capture.ledger.backlog import Backlog
+from recorder.capture.ledger.graph import ForwardOp, Graph, NodeState
+from recorder.capture.ledger.modules import Modules
+from recorder.capture.ledger.rows import Rows, packer
+from recorder.capture.ledger.values import Values
+from recorder.capture.steps.marks import Marks
+from recorder.capture.trails.meetings import Meetings
+from recorder.capture.trails.trained import Trained
 from recorder.internals import deep_graphs
-from recorder.internals.patches import Patches
-from recorder.internals.private import is_tracing, never_compiled
+from recorder.internals.private import never_compiled
 from recorder.internals.sharding import gathered_parameters
+from recorder.loop.listener import Backward, Listener
+from recorder.loop.steps import Steps
 from recorder.stacks.variables import variable_name
-from recorder.tracefile.schema import NO_ROW, NO_TEXT, MarkFlag, Phase, Role
+from recorder.tracefile.schema import NO_ROW, NO_TEXT, MarkFlag, Role
 
-if TYPE_CHECKING:
-    from recorder.session import Session
-
-node_counter = torch._C._autograd._get_sequence_nr
-_autograd: Any = torch.autograd
 _pack_node, _pack_edge, _pack_gradient = packer("nodes"), packer("edges"), packer("gradients")
 _THREAD = "nananalyze_thread"
 _NO_SEQUENCE = 2**64 - 1  # of a node that no op made, such as an `Error`
 _UNKNOWN_MAKER = ForwardOp(0, NO_ROW, NO_TEXT, NO_TEXT)
 
 
-class NodeState:
-    __slots__ = ("has_returned", "index", "maker")
+@dataclass(eq=False)
+class Autograd(Listener):
+    _gate: Gate
+    _rows: Rows
+    _values: Values
+    _backlog: Backlog
+    _graph: Graph
+    _modules: Modules
+    _marks: Marks
+    _steps: Steps
+    _meetings: Meetings
+    _trained: Trained
 
-    def __init__(self, index: int, maker: ForwardOp) -> None:
-        self.index = index
-        self.maker = maker
-        self.has_returned = False
-
-
-class Autograd:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.depth = 0  # of nested backward passes
-        self.nodes: dict[Any, NodeState] = {}  # of the running pass
-        self.forward_ops: dict[int, ForwardOps] = {}  # by thread
+    def __post_init__(self) -> None:
         self._first_sequence = math.inf  # of the oldest node in the running pass
+        self._counters: dict[Backward, dict[int, int]] = {}  # each thread's count of nodes when a recorded pass began
         self._handles: list[Any] = []
         self._leaves: list[torch.Tensor] = []
         self._gathered_names: set[int] = set()
-        self._patches = Patches()
-        self._run_engine = _autograd._engine_run_backward
 
-    def install(self) -> None:
-        # No public hook sees the roots of every backward pass.
-        self.forward_ops = {get_ident(): ForwardOps(node_counter())}
-        self._run_engine = _autograd._engine_run_backward
-        self._patches.apply(_autograd, "_engine_run_backward", self._run_backward)
-
-    def remove(self) -> None:
-        self._patches.undo()
-
-    def end_step(self) -> None:
+    def begin_step(self) -> None:
         deep_graphs.release_unused()
-        for table in self.forward_ops.values():
-            table.end_step()
 
-    @never_compiled
-    def _run_backward(self, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        session = self._session
-        if not session.sees_this_thread() or is_tracing():
-            return self._run_engine(t_outputs, *args, **kwargs)
-        session.safely(self._enter, t_outputs)
-        counters = {thread: table.last_counter for thread, table in self.forward_ops.items()}
-        self.depth += 1
-        try:
-            result = self._run_engine(t_outputs, *args, **kwargs)
-            if len(self.forward_ops) > 1:
-                session.safely(self._tag_new_nodes, result, counters)
-        except Exception as error:
-            session.safely(session.note_error, error)  # anomaly mode's, which the program may catch
-            raise
-        finally:
-            self.depth -= 1
-            leaves = [] if self.depth else self._release_graph()
-        if kwargs.get("accumulate_grad"):
-            session.safely(self._mark_gradients, leaves)
-        if leaves and session.steps.counts_module_calls and not kwargs.get("create_graph", args[2:3] == (True,)):
-            session.safely(session.steps.after_backward, leaves)
-        return result
+    def before_backward(self, backward: Backward) -> None:
+        if self._gate.is_recording:
+            self._counters[backward] = {thread: ops.last_counter for thread, ops in self._graph.forward_ops.items()}
+            self._gate.safely(self._enter, backward)
 
-    def _enter(self, outputs: Sequence[Any]) -> None:
-        session = self._session
-        if not self.depth:
+    def backward_raised(self, error: Exception) -> None:
+        """Such as anomaly mode's, which the program may catch."""
+        if self._counters:
+            self._gate.safely(self._meetings.raised, error)
+
+    def after_backward(self, backward: Backward) -> None:
+        safely = self._gate.safely
+        if (counters := self._counters.pop(backward, None)) is None:
+            return
+        if backward.has_finished and len(self._graph.forward_ops) > 1:
+            safely(self._tag_new_nodes, backward.result, counters)
+        leaves = [] if backward.is_nested else self._release_graph()
+        if leaves and backward.has_finished and backward.accumulates:
+            safely(self._mark_gradients, leaves)
+        if leaves and backward.has_finished and self._steps.counts_module_calls and not backward.creates_graph:
+            safely(self._steps.after_backward, leaves)
+
+    def _enter(self, backward: Backward) -> None:
+        if not backward.is_nested:
             deep_graphs.release_unused()
-            session.steps.before_work()
+            self._steps.before_work()
             self._first_sequence = math.inf
-        loss = session.strings.id_of("loss")
-        for output in outputs:
-            if isinstance(output, torch.Tensor):
-                session.marks.add(Role.ROOT, loss, output, MarkFlag.NESTED if self.depth else 0)
-        roots = [output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs]
-        self._add_graph([root for root in roots if root is not None])
-        if not self.depth:
-            stacks = {state.maker.stack_id for state in self.nodes.values()}
-            session.values.when_measured(partial(self._note_pass, stacks, self._first_sequence))
-            session.trained.number += 1
-            session.meetings.after_op()
+        loss = self._rows.strings.id_of("loss")
+        for root in backward.roots:
+            if isinstance(root, torch.Tensor):
+                self._marks.add(Role.ROOT, loss, root, MarkFlag.NESTED if backward.is_nested else 0)
+        nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in backward.roots]
+        self._add_graph([node for node in nodes if node is not None], backward.is_nested)
+        if not backward.is_nested:
+            stacks = {state.maker.stack_id for state in self._graph.nodes.values()}
+            self._backlog.when_measured(partial(self._note_pass, stacks, self._first_sequence))
+            self._trained.number += 1
+            self._meetings.after_op()
 
     def _note_pass(self, stacks: set[int], first_sequence: float) -> None:
-        self._session.trained.add_lines(stacks)
-        self._session.meetings.backward_begins(first_sequence)
+        self._trained.add_lines(stacks)
+        self._meetings.backward_begins(first_sequence)
 
-    def _add_graph(self, roots: list[Any]) -> None:
-        rows, nodes = self._session.rows, self.nodes
+    def _add_graph(self, roots: list[Any], is_nested: bool) -> None:
+        rows, nodes = self._rows, self._graph.nodes
         unvisited = [root for root in dict.fromkeys(roots) if root not in nodes]
         for root in unvisited:
-            self._add_node(root)
+            self._add_node(root, is_nested)
         while unvisited:
             node = unvisited.pop()
             index = nodes[node].index
             for slot, (target, target_slot) in enumerate(node.next_functions):
                 if target is not None:
                     if target not in nodes:
-                        self._add_node(target)
+                        self._add_node(target, is_nested)
                         unvisited.append(target)
                     rows.edges += _pack_edge(index, slot, nodes[target].index, target_slot)
 
-    def _add_node(self, node: Any) -> None:
-        session, name = self._session, node.name()
-        rows = session.rows
+    def _add_node(self, node: Any, is_nested: bool) -> None:
+        rows, name = self._rows, node.name()
         if name.endswith("AccumulateGrad"):
             name, sequence, maker = "AccumulateGrad", NO_ROW, _UNKNOWN_MAKER
             # A nested pass also ends in stand-ins, such as the inputs that a checkpoint detached.
-            if not self.depth or isinstance(node.variable, torch.nn.Parameter):
+            if not is_nested or isinstance(node.variable, torch.nn.Parameter):
                 self._leaves.append(node.variable)
             if "torch.distributed.fsdp" in sys.modules:
                 self._name_if_gathered(node.variable)
-            leaf = session.values.read(node.variable, False).index
+            leaf = self._values.read(node.variable, False).index
         elif node._sequence_nr() == _NO_SEQUENCE:
             name, sequence, leaf, maker = name.removeprefix("torch::autograd::"), NO_ROW, NO_ROW, _UNKNOWN_MAKER
         else:
@@ -149,29 +133,29 @@ class Autograd:
             name, maker = name.removeprefix("torch::autograd::"), self._maker_of(node, sequence, name)
         steps_back = 0 if maker is _UNKNOWN_MAKER else rows.step - maker.step
         state = NodeState(rows.node_count, maker)
-        name_id = session.strings.id_of(name)
+        name_id = self._rows.strings.id_of(name)
         rows.nodes += _pack_node(name_id, sequence, steps_back, maker.index, maker.stack_id, maker.module_id, leaf)
         rows.node_count += 1
-        self.nodes[node] = state
+        self._graph.nodes[node] = state
         self._handles.append(node.register_hook(partial(self._after_node, state)))
 
     def _tag_new_nodes(self, gradients: Sequence[Any] | None, counters: dict[int, int]) -> None:
         """With `create_graph`, a device's thread has made nodes whose numbers this thread has used too."""
-        tables = self.forward_ops.items()
+        tables = self._graph.forward_ops.items()
         made = {thread: range(counters.get(thread, 0), table.last_counter) for thread, table in tables}
         gradients = [*(gradients or ()), *(leaf.grad for leaf in self._leaves)]
         unvisited = [gradient.grad_fn for gradient in gradients if gradient is not None]
         while unvisited:
             node = unvisited.pop()
-            if node is not None and node not in self.nodes and _THREAD not in node.metadata:
+            if node is not None and node not in self._graph.nodes and _THREAD not in node.metadata:
                 node.metadata[_THREAD] = next((each for each in made if node._sequence_nr() in made[each]), None)
                 unvisited += (target for target, _ in node.next_functions)
 
     def _maker_of(self, node: Any, sequence: int, name: str) -> ForwardOp:
         # Each thread numbers its nodes from 0. Most are made by the thread that starts the pass.
-        thread = node.metadata.get(_THREAD) if len(self.forward_ops) > 1 else None
-        own = self.forward_ops.get(thread or get_ident())
-        for table in (own, *self.forward_ops.values()):
+        thread = node.metadata.get(_THREAD) if len(self._graph.forward_ops) > 1 else None
+        own = self._graph.forward_ops.get(thread or get_ident())
+        for table in (own, *self._graph.forward_ops.values()):
             if table is not None and (maker := table.maker_of(sequence, name)):
                 return maker
         return _UNKNOWN_MAKER
@@ -179,10 +163,10 @@ class Autograd:
     @never_compiled
     def _after_node(self, state: NodeState, emitted: Sequence[Any], received: Sequence[Any]) -> None:
         state.has_returned = True
-        self._session.safely(self._add_gradients, state.index, received, emitted)
+        self._gate.safely(self._add_gradients, state.index, received, emitted)
 
     def _add_gradients(self, index: int, received: Sequence[Any], emitted: Sequence[Any]) -> None:
-        rows, read = self._session.rows, self._session.values.look
+        rows, read = self._rows, self._values.look
         for is_emitted, gradients in enumerate((received, emitted)):
             for slot, gradient in enumerate(gradients):
                 if gradient is not None:
@@ -192,26 +176,22 @@ class Autograd:
     def _release_graph(self) -> list[torch.Tensor]:
         for handle in self._handles:
             handle.remove()
-        self._session.safely(deep_graphs.anchor, self.nodes)
+        self._gate.safely(deep_graphs.anchor, self._graph.nodes)
         leaves = self._leaves
-        self._handles, self._leaves, self.nodes = [], [], {}
+        self._handles, self._leaves, self._graph.nodes = [], [], {}
         return leaves
 
     def _name_if_gathered(self, leaf: torch.Tensor) -> None:
-        session, values = self._session, self._session.values
+        values = self._values
         if isinstance(leaf, torch.nn.Parameter) and not values.storage_of(leaf).names:
-            for gathered, path in gathered_parameters(root for root, _, _ in session.modules._live_roots()):
-                self._gathered_names.add(name := session.strings.id_of(f"{path} (gathered)"))
+            for gathered, path in gathered_parameters(self._modules.roots()):
+                self._gathered_names.add(name := self._rows.strings.id_of(f"{path} (gathered)"))
                 values.give_name(gathered, name)
 
     def _mark_gradients(self, leaves: list[torch.Tensor]) -> None:
-        session = self._session
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
-            name = session.values.name_of(session.values.read(leaf, False))
-            if not name and (name := session.strings.id_of(variable_name(leaf))):
-                session.values.give_name(leaf, name)
+            name = self._values.name_of(self._values.read(leaf, False))
+            if not name and (name := self._rows.strings.id_of(variable_name(leaf))):
+                self._values.give_name(leaf, name)
             if name not in self._gathered_names or leaf.grad is not None:  # FSDP has moved it to the shard
-                session.marks.add_gradient(leaf, name)
-
-
-PHASE_MARKERS[Autograd._run_backward.__code__] = Phase.BACKWARD
+                self._marks.add_gradient(leaf, name)

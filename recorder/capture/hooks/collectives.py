@@ -1,23 +1,24 @@
 """Records collectives without ever waiting for one: what this rank put in, and where the result will land."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from recorder.capture.gate import Gate
 from recorder.capture.hooks.deliveries import Deliveries
+from recorder.capture.ledger.arguments import arguments_by_name, tensors_in
 from recorder.capture.ledger.calls import Call
-from recorder.capture.ledger.values import Value
-from recorder.capture.whole_ops import arguments_by_name, tensors_in, write_op
+from recorder.capture.ledger.rows import Rows
+from recorder.capture.ledger.storages import Value
+from recorder.capture.ledger.values import Values
+from recorder.capture.writer import OpWriter
 from recorder.internals.dispatch import run_with_keys
 from recorder.internals.groups import Sequences, group_of
 from recorder.internals.operators import Growth, Operator
+from recorder.loop.steps import Steps
 from recorder.tracefile.schema import OperandFlag, ValueFlag
 from recorder.tracefile.strings import Strings
-
-if TYPE_CHECKING:
-    from recorder.session import Session
 
 _READ, _WRITTEN = OperandFlag.READ, OperandFlag.WRITTEN
 _PENDING = int(ValueFlag.PENDING)
@@ -44,28 +45,36 @@ class Collective(Operator):
         return _READ if name != "sparse_indices" else OperandFlag(0)
 
 
+@dataclass(eq=False)
 class Collectives:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    _gate: Gate
+    _rows: Rows
+    _values: Values
+    _steps: Steps
+    _writer: OpWriter
+
+    def __post_init__(self) -> None:
         self._operators: dict[tuple[int, bool], Collective] = {}
         self._sequences = Sequences()
         self._deliveries = Deliveries()
+
+    def install(self) -> None:
+        """`Deliveries` waits for the first collective on the CPU."""
 
     def remove(self) -> None:
         self._deliveries.remove()
 
     def handle(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        session = self._session
         started: list[tuple[Call, list[dict[str, Any]]]] = []
-        session.safely(self._start, operator, args, kwargs, started)
+        self._gate.safely(self._start, operator, args, kwargs, started)
         try:
             result = run_with_keys(operator, args, kwargs)
         except Exception:
             for call, _ in started:
-                session.safely(session.observer._after_error, call)
+                self._gate.safely(self._writer.refuse, call)
             raise
         for call, notes in started:
-            session.safely(self._finish, call, notes, result)
+            self._gate.safely(self._finish, call, notes, result)
         return result
 
     def contributions(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -78,36 +87,38 @@ class Collectives:
         is_root = operator.family == "broadcast" and group_of(given).rank() == given.get("root_rank", given.get("src"))
         key = (id(operator.func), is_root)
         if key not in self._operators:
-            self._operators[key] = Collective(operator.func, self._session.strings, is_root=is_root)
+            self._operators[key] = Collective(operator.func, self._rows.strings, is_root=is_root)
         return self._operators[key]
 
     def _start(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], started: list[Any]) -> None:
-        session, given = self._session, arguments_by_name(operator, args, kwargs)
+        given = arguments_by_name(operator, args, kwargs)
         own = self._on_this_rank(operator, given) if operator.is_collective else operator
-        if call := session.observer._before(own, args, kwargs):
+        if call := self._writer.begin(own, args, kwargs):
             device = call.tensors[0].device if call.tensors else torch.device("cpu")
             # Ranks may differ in whether they were recording between two explicit steps.
-            part = 2 * session.rows.step + session.steps.in_explicit_step
+            part = 2 * self._rows.step + self._steps.in_explicit_step
             notes = self._sequences.next(operator.family, given, device, part) if operator.is_collective else []
             started.append((call, notes))
 
     def _finish(self, call: Call, notes: list[dict[str, Any]], result: Any) -> None:
-        session, values = self._session, self._session.values
+        values = self._values
         if not call.operator.is_collective:  # FSDP's copy of this rank's shard into its slice of the gather buffer
             shard, buffer = result
-            write_op(session, call, [(values.written(shard), True), (values.read(buffer, False), False)])
+            self._writer.write(call, [(values.written(shard), True), (values.read(buffer, False), False)])
             return
         values.look = self._look
         if any(tensor.is_cpu for tensor in call.tensors):
-            self._deliveries.install(session.mode)
+            self._deliveries.install(self._gate.mode)
         inputs = set(map(id, call.tensors))
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in inputs]
         targets = [*_overwritten(call), *(made if call.operator.family not in ("isend", "batch_p2p_ops") else ())]
-        write_op(session, call, [(values.written(tensor, _PENDING), True) for tensor in targets], notes)
+        for facts in notes:
+            self._rows.add_note("collective", self._rows.op_count, facts)
+        self._writer.write(call, [(values.written(tensor, _PENDING), True) for tensor in targets])
 
     def _look(self, tensor: torch.Tensor) -> Value:
         """A hook may look at a result before it is complete, so what it sees is never taken for what an op reads."""
-        values = self._session.values
+        values = self._values
         value = values.read(tensor, False)
         if value.measured or not value.flags & _PENDING:
             return values.read(tensor)

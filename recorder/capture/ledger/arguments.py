@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -46,6 +46,16 @@ def split(arguments: Iterable[Any], tensors: list[torch.Tensor], scalars: list[f
     return tuple(key)
 
 
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    split((item,), tensors, [])
+    return tensors
+
+
+def arguments_by_name(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {argument.name: item for argument, item in zip(operator.arguments, args, strict=False)} | kwargs
+
+
 class Form:
     """A call of an operator, apart from which tensors and floats it got."""
 
@@ -57,6 +67,7 @@ class Form:
         encoded = {name: given.get(name, defaults.get(name)) for name in (names if operator.arguments else given)}
         self.string_id = strings.id_of(to_json(encoded))
         self.arguments = encoded
+        self.is_non_blocking = bool(encoded.get("non_blocking"))
         # For each tensor: its argument's name, its place in that argument if it is a list, and what is done to it.
         self.names: list[str] = []
         self.lanes: list[int | None] = []
@@ -95,7 +106,9 @@ def _tensor_lanes(encoded: Any, lane: int | None) -> Iterable[int | None]:
         yield lane
 
 
-def new_form(operator: Operator, key: tuple[Any, ...], keywords: tuple[str, ...], strings: Strings) -> Form:
+def form_of(operator: Operator, key: tuple[Any, ...], keywords: tuple[str, ...], strings: Strings) -> Form:
+    if form := operator.forms.get((key, keywords)):
+        return cast(Form, form)
     if len(operator.forms) > _MAX_FORMS:  # such as `data[i]` for every i
         operator.forms.clear()
     form = operator.forms[key, keywords] = Form(operator, key, keywords, strings)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from recorder.capture.ledger.arguments import Form
-from recorder.capture.ledger.sites import Site
-from recorder.capture.ledger.values import Value
+from recorder.capture.ledger.storages import Value
 from recorder.internals.operators import Operator
+from recorder.stacks.sites import Site
 from recorder.tracefile.schema import OperandFlag
 
 

@@ -1,8 +1,11 @@
-"""Finds the forward op that made an autograd node, from the node's sequence number."""
+"""The autograd graph as the rows know it. A node finds the forward op that made it by its sequence number."""
 
 from bisect import bisect_right
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+node_counter = torch._C._autograd._get_sequence_nr
 _ENTRIES_KEPT = 8192  # beyond the last step's, for graphs that live through several steps
 
 
@@ -55,3 +58,22 @@ class ForwardOps:
         if len(self._writes) > 4 * _ENTRIES_KEPT:
             del self._write_counters[:-_ENTRIES_KEPT], self._writes[:-_ENTRIES_KEPT]
         self._step_start = len(self._counters)
+
+
+class NodeState:
+    __slots__ = ("has_returned", "index", "maker")
+
+    def __init__(self, index: int, maker: ForwardOp) -> None:
+        self.index = index
+        self.maker = maker
+        self.has_returned = False
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: dict[Any, NodeState] = {}  # of the running backward pass
+        self.forward_ops: dict[int, ForwardOps] = {}  # by thread
+
+    def end_step(self) -> None:
+        for table in self.forward_ops.values():
+            table.end_step()

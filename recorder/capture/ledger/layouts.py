@@ -15,6 +15,7 @@ class Layout:
         "dtype",
         "is_dense",
         "is_inexact",
+        "is_late",
         "is_plain",
         "itemsize",
         "long_dims",
@@ -25,8 +26,9 @@ class Layout:
         "string_id",
     )
 
-    def __init__(self, tensor: torch.Tensor, kind: str, strings: Strings) -> None:
+    def __init__(self, tensor: torch.Tensor, kind: str, strings: Strings, late_devices: tuple[str, ...]) -> None:
         self.is_dense = kind == "dense"
+        self.is_late = self.is_dense and tensor.device.type in late_devices  # whether its summaries arrive later
         self.dtype = dtype = tensor.dtype
         self.itemsize = dtype.itemsize
         shape = shape_of(tensor)
@@ -39,7 +41,8 @@ class Layout:
         self.span = reach + 1 if self.numel else 0
         lazy_bits = {name: True for name, bit in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if bit}
         self.is_plain = self.is_dense and not (dtype.is_complex or lazy_bits)
-        self.plan = stats.plan_for(dtype, shape, tensor.stride()) if self.is_plain and tensor.is_cpu else None
+        is_read_in_place = self.is_plain and tensor.is_cpu and not self.is_late
+        self.plan = stats.plan_for(dtype, shape, tensor.stride()) if is_read_in_place else None
         self.safe_peak = _safe_peak(dtype)
         facts: dict[str, Any] = {
             "dtype": str(dtype).removeprefix("torch."),

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, count
+from types import FrameType
 
 import torch
 from torch.nn import Module
@@ -11,8 +12,9 @@ from torch.nn import Module
 from recorder.capture.ledger.values import Values
 from recorder.internals.private import Unobserved
 from recorder.stacks.modules import is_built, named_parts, named_tensors, running_modules
+from recorder.stacks.sites import Site, module_in
 from recorder.stacks.variables import user_variables
-from recorder.tracefile.schema import Role, ValueFlag
+from recorder.tracefile.schema import NO_TEXT, Role, ValueFlag
 from recorder.tracefile.strings import Strings
 
 
@@ -22,14 +24,21 @@ class Modules:
     def __init__(self, strings: Strings, values: Values) -> None:
         self._strings = strings
         self._values = values
-        self.name_ids: dict[int, int] = {}  # by `id(module)`
+        self._name_ids: dict[int, int] = {}  # by `id(module)`
         self._watchers: dict[int, weakref.ref[Module]] = {}
         self._roots: list[tuple[weakref.ref[Module], str, str]] = []  # with the label, and the prefix of its parts
         self._given: list[tuple[weakref.ref[Module], str]] = []  # names from the user, which win
         self._throwaways: dict[tuple[int, type], int] = {}
 
-    def discover(self, module: Module, stack_id: int) -> int:
-        """Names a module that `name_ids` lacks, with all the others of its model."""
+    def name_in(self, frame: FrameType, site: Site) -> int:
+        """The name of the module whose method is running in `frame`."""
+        module = module_in(frame)
+        if (name_id := self._name_ids.get(id(module))) is not None:
+            return name_id
+        return self._discover(module, site.stack_id) if isinstance(module, Module) and is_built(module) else NO_TEXT
+
+    def _discover(self, module: Module, stack_id: int) -> int:
+        """Names a new module, with all the others of its model."""
         if (stack_id, type(module)) in self._throwaways and not _has_contents(module):
             return self._throwaways[stack_id, type(module)]
         running = running_modules()
@@ -46,7 +55,7 @@ class Modules:
         self._add_root(root, label, may_go_unprefixed=len(parts[id(root)]) > 1 or not others)
         for entry in self._given_names():
             self._name_parts(*entry)
-        return self.name_ids[id(module)]
+        return self._name_ids[id(module)]
 
     def give_name(self, module: Module, name: str) -> None:
         self._given = [*(entry for entry in self._given if entry[0]() is not None), (weakref.ref(module), name)]
@@ -86,9 +95,9 @@ class Modules:
     def _name_parts(self, root: Module, label: str, prefix: str) -> None:
         for path, part in named_parts(root):
             key = id(part)
-            self.name_ids[key] = self._strings.id_of(prefix + path if path else label)
-            self._watchers[key] = weakref.ref(part, partial(self.name_ids.pop, key))
-        self._watchers = {key: watcher for key, watcher in self._watchers.items() if key in self.name_ids}
+            self._name_ids[key] = self._strings.id_of(prefix + path if path else label)
+            self._watchers[key] = weakref.ref(part, partial(self._name_ids.pop, key))
+        self._watchers = {key: watcher for key, watcher in self._watchers.items() if key in self._name_ids}
         with Unobserved():
             for role, name, tensor in named_tensors(root, prefix):
                 flags = ValueFlag.PARAMETER if role is Role.PARAMETER else 0

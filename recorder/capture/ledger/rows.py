@@ -4,7 +4,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from recorder.tracefile.schema import STEP_TABLES
+from recorder.options import Options
+from recorder.tracefile.schema import STEP_TABLES, SUMMARY
 from recorder.tracefile.strings import Strings, to_json
 
 _STRUCT_CODES = {"u1": "B", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "f8": "d"}
@@ -16,13 +17,19 @@ def packer(table: str) -> Callable[..., bytes]:
 
 
 _pack_note = packer("notes")
+_pack_index = struct.Struct("<i").pack
+_FIELDS: Any = SUMMARY.fields
+_SAMPLES_START = _FIELDS["sample0"][1]
+_NO_SAMPLES = struct.pack("<d", float("nan")) * ((SUMMARY.itemsize - _SAMPLES_START) // 8)
 
 
 class Rows:
     """A row and its count change with no call between them, so that Ctrl-C cannot leave the tables out of step."""
 
-    def __init__(self, strings: Strings, step: int) -> None:
+    def __init__(self, strings: Strings, options: Options) -> None:
         self.strings = strings
+        self.keeps_samples = options.keep_data
+        self._is_wanted = options.records
         self.ops = bytearray()
         self.operands = bytearray()
         self.scalars = bytearray()
@@ -36,13 +43,19 @@ class Rows:
         self.notes = bytearray()
         self.note_text = bytearray()
         self.note_data = bytearray()
-        self.begin(step)
+        self.begin(options.first_step)
 
     def begin(self, step: int) -> None:
-        self.step = step
+        self.renumber(step)
         self.op_count = 0
         self.value_count = 0
         self.node_count = 0
+
+    def renumber(self, step: int) -> None:
+        self.step, self.is_kept = step, self._is_wanted(step)
+
+    def add_summary(self, value: int, packed: bytes) -> None:
+        self.summaries += _pack_index(value) + (packed if self.keeps_samples else packed[:_SAMPLES_START] + _NO_SAMPLES)
 
     def add_note(self, kind: str, op: int, facts: dict[str, Any], data: bytes = b"") -> None:
         text = to_json(facts).encode()

@@ -6,112 +6,44 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from recorder import stats
+from recorder.capture.ledger.backlog import Backlog, Promise
 from recorder.capture.ledger.layouts import Layout
 from recorder.capture.ledger.rows import Rows, packer
+from recorder.capture.ledger.storages import WEIGHT, Storage, Value
 from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import PLAIN_TYPES, has_own_dispatch, kind_of, shape_of, unwrapped
+from recorder.stacks.variables import variable_name
 from recorder.stats import Measurement, measure_dense
-from recorder.tracefile.schema import NO_ROW, NO_TEXT, STEP_TABLES, SUMMARY, ValueFlag
+from recorder.tracefile.schema import NO_ROW, NO_TEXT, STEP_TABLES, ValueFlag
 
-WEIGHT = 1 << 29  # small enough for Python to compare quickly
 _MAX_LAYOUTS = 10_000
 _OUTSIDE, _UNWRITTEN, _REORDERED = int(ValueFlag.OUTSIDE), int(ValueFlag.UNWRITTEN), int(ValueFlag.REORDERED)
 _ROW = STEP_TABLES["values"]
 _NAME_AND_FLAGS = struct.Struct("<IB")  # the end of a row
-_FIELDS: Any = SUMMARY.fields
-_SAMPLES_START = _FIELDS["sample0"][1]
-_NO_SAMPLES = struct.pack("<d", float("nan")) * ((SUMMARY.itemsize - _SAMPLES_START) // 8)
 _functorch = torch._C._functorch
 _pack_value = packer("values")
-_pack_index = struct.Struct("<i").pack
-
-Geometry = tuple[int, int]  # the layout's string id, and the offset
 
 
-class Value:
-    __slots__ = ("flags", "index", "layout", "like", "measured", "measurement", "offset", "storage")
-
-    def __init__(self, index: int, storage: "Storage", layout: Layout, offset: int, flags: int) -> None:
-        self.index = index
-        self.like = index  # the value that owns the summary
-        self.storage = weakref.ref(storage)  # a cycle would leave every dead value to the garbage collector
-        self.layout = layout
-        self.offset = offset
-        self.flags = flags
-        self.measured = False  # whether it was tried
-        self.measurement: Measurement | None = None
-
-    @property
-    def kinds(self) -> int:
-        return self.measurement[1] if self.measurement else 0
-
-
-class Storage:
-    __slots__ = (
-        "__weakref__",
-        "earlier",
-        "flags",
-        "id",
-        "model_pass",
-        "names",
-        "stamp",
-        "trail",
-        "trusted",
-        "values",
-        "version",
-        "watcher",
-    )
-
-    def __init__(self, storage_id: int, stamp: int) -> None:
-        self.id = storage_id
-        self.version = 0
-        self.flags = _OUTSIDE
-        self.stamp = stamp  # the step in which `values` were declared
-        self.values: dict[Geometry, Value] = {}
-        self.earlier: dict[Geometry, Value] | None = None  # this version's values in an earlier step
-        self.names: dict[Geometry, tuple[int, int]] | None = None  # string id and flags
-        self.trusted = False  # a parameter or optimizer state, which is not measured again in each step
-        self.watcher: Any = None
-        self.model_pass = 0  # the latest forward pass whose weights its elements depend on, or WEIGHT
-        self.trail: object = None  # what `Trails` knows of the infs and nans in it
-
-    def note_write(self, flags: int) -> None:
-        self.version += 1
-        self.flags = flags
-        self.values = {}
-        self.earlier = None
-        if flags & _OUTSIDE:
-            self.trail = None
+Found = Measurement | Promise | None  # None where a tensor cannot be measured
 
 
 class Values:
-    def __init__(self, rows: Rows, variable_name: Callable[[torch.Tensor], str], keep_samples: bool) -> None:
+    def __init__(self, rows: Rows, backlog: Backlog, report_unmeasured: Callable[[Exception], None]) -> None:
         self._rows = rows
-        self._variable_name = variable_name
-        self._keep_samples = keep_samples
+        self._backlog = backlog
+        self._report_unmeasured = report_unmeasured
         self._storages: dict[int, Storage] = {}
         self._opaque: dict[int, Storage] = {}  # by the tensor's address, which may be reused
         self._layouts: dict[Any, Layout] = {}
         self._storage_count = 0
         self._stamp = 0
-        self.report_failure: Callable[[Exception], None] | None = None  # of a summary that should have been possible
         # `read` for hooks and marks, which unlike an op may come before a collective has delivered the elements.
         self.look: Callable[[torch.Tensor], Value] = self.read
-
-    def settle(self) -> None:
-        """Makes sure that every summary has arrived. Here each does at once."""
-
-    def is_waiting(self, value: Value) -> bool:
-        """Whether its summary has yet to arrive."""
-        return False
-
-    def when_measured(self, action: Callable[[], None]) -> None:
-        """Runs the action once every summary so far has arrived. Actions run in the order in which they were given."""
-        action()
 
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         return self._locate(tensor)[2]
@@ -155,14 +87,31 @@ class Values:
     def verified(self, tensor: torch.Tensor) -> Value:
         """Like `read`, but notices a write that no op showed, as through NumPy or an extension's kernel."""
         plain, memory, storage, layout, offset = self._locate(tensor)
-        value = storage.values.get((layout.string_id, offset)) or self.read(tensor)
-        if not value.measured:
-            return self.read(tensor)
-        measurement = self._measure(plain, memory, layout, offset)
-        if _agree(measurement, value.measurement, ordered=not value.flags & _REORDERED):
-            return value
-        storage.note_write(_OUTSIDE)
-        return self._attach(self._declare(storage, layout, offset), measurement)
+        known = storage.values.get((layout.string_id, offset))
+        if known is None or not known.measured:
+            known = self.read(tensor)
+            if not (storage.trusted and storage.measured_earlier((layout.string_id, offset))):
+                return known  # it has just been measured
+        found = self._measure(plain, memory, layout, offset)
+        if not isinstance(found, Promise) and known.may_be(found):
+            return known
+        return self._attach_and_compare(self._declare_found(storage, layout, offset, found, known), found, known)
+
+    def as_found(self, stale: Value, found: Measurement) -> Value:
+        """A value from outside, to stand in for one whose summary turned out to be stale."""
+        self._storage_count += 1
+        stand_in, storage = Storage(self._storage_count, self._stamp), stale.storage()
+        if storage is not None:
+            stand_in.names = storage.names
+            if storage.values.get((stale.layout.string_id, stale.offset)) is stale:
+                storage.note_write(_OUTSIDE)
+        return self._attach(self._declare(stand_in, stale.layout, stale.offset), found)
+
+    def unmeasured(self, tensor: torch.Tensor) -> Value:
+        """Like `written`, for elements that a device has yet to deliver."""
+        _, _, storage, layout, offset = self._locate(tensor)
+        storage.note_write(0)
+        return self._declare(storage, layout, offset)
 
     def written(self, tensor: torch.Tensor, flags: int = 0) -> Value:
         """The value that an op has just written into the tensor. With `flags`, its elements are not there yet."""
@@ -259,7 +208,7 @@ class Values:
     def _new_layout(self, key: Any, tensor: torch.Tensor, kind: str) -> Layout:
         if len(self._layouts) > _MAX_LAYOUTS:
             self._layouts.clear()
-        layout = self._layouts[key] = Layout(tensor, kind, self._rows.strings)
+        layout = self._layouts[key] = Layout(tensor, kind, self._rows.strings, self._backlog.late_devices)
         return layout
 
     def _new_storage(self, memory: torch.UntypedStorage) -> Storage:
@@ -281,23 +230,47 @@ class Values:
         offset: int,
         measure: bool,
     ) -> Value:
-        earlier = storage.earlier.get((layout.string_id, offset)) if storage.earlier else None
-        before = earlier.measurement if earlier and not earlier.flags & _REORDERED else None
-        if before and storage.trusted:
-            return self._attach(self._declare(storage, layout, offset), before)
-        measure = measure or before is not None
-        measurement = self._measure(plain, memory, layout, offset) if measure else None
-        if before and not _agree(measurement, before, ordered=True):
-            storage.note_write(_OUTSIDE)
-        value = self._declare(storage, layout, offset)
+        earlier = storage.measured_earlier((layout.string_id, offset))
+        if earlier and storage.trusted:
+            return self._attach(self._declare(storage, layout, offset), earlier.measurement)
+        measure = measure or earlier is not None
+        found = self._measure(plain, memory, layout, offset) if measure else None
+        value = self._declare_found(storage, layout, offset, found, earlier)
         if storage.flags & _OUTSIDE and not storage.names:
-            self._name_newcomer(tensor, bool(measurement and measurement[1]))
-        return self._attach(value, measurement) if measure else value
+            self._name_newcomer(tensor, found)
+        return self._attach_and_compare(value, found, earlier) if measure else value
 
-    def _name_newcomer(self, tensor: torch.Tensor, is_non_finite: bool) -> None:
+    def _declare_found(self, storage: Storage, layout: Layout, offset: int, found: Found, known: Value | None) -> Value:
+        if known and isinstance(found, Measurement) and not known.may_be(found):
+            storage.note_write(_OUTSIDE)
+        return self._declare(storage, layout, offset)
+
+    def _attach_and_compare(self, value: Value, found: Found, known: Value | None) -> Value:
+        self._attach(value, found)
+        if known and isinstance(found, Promise) and (storage := value.storage()):
+            self._backlog.when_measured(partial(self._insert_unseen_write, value, known, storage))
+        return value
+
+    def _insert_unseen_write(self, value: Value, known: Value, storage: Storage) -> None:
+        """If a late summary shows that something wrote the storage, corrects the rows that were declared since."""
+        if known.may_be(value.measurement):
+            return
+        rows = np.frombuffer(self._rows.values, _ROW)[value.index - self._rows.value_count :]
+        version, is_later = int(rows["version"][0]), rows["storage"] == storage.id
+        is_unseen = is_later & (rows["version"] == version)
+        rows["flags"][is_unseen] = rows["flags"][is_unseen] & ~np.uint8(ValueFlag.PENDING) | _OUTSIDE
+        rows["version"][is_later] += 1
+        if storage.version == version:
+            storage.flags, storage.earlier = _OUTSIDE, None
+            storage.values = {key: each for key, each in storage.values.items() if each.index >= value.index}
+        storage.version += 1
+
+    def _name_newcomer(self, tensor: torch.Tensor, found: Found) -> None:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if is_parameter or is_non_finite or tensor.requires_grad:
-            name = self._rows.strings.id_of(self._variable_name(tensor))
+        # By the time that a late summary is known, the variable that holds the tensor may be gone.
+        may_be_bad = tensor.is_floating_point() if isinstance(found, Promise) else found and found.kinds
+        if is_parameter or may_be_bad or tensor.requires_grad:
+            name = self._rows.strings.id_of(variable_name(tensor))
             self.give_name(tensor, name, ValueFlag.PARAMETER if is_parameter else 0)
 
     def _view(
@@ -316,6 +289,7 @@ class Values:
         reordered = _REORDERED if operator.reorders else source.flags & _REORDERED
         value = self._declare(storage, layout, offset, source.like, reordered)
         value.like, value.measured, value.measurement = source.like, True, source.measurement
+        self._backlog.share(value)
         return value
 
     def _declare(self, storage: Storage, layout: Layout, offset: int, like: int = NO_ROW, flags: int = 0) -> Value:
@@ -328,7 +302,9 @@ class Values:
         storage.values[geometry] = value
         return value
 
-    def _measure(self, tensor: torch.Tensor, memory: Any, layout: Layout, offset: int) -> Measurement | None:
+    def _measure(self, tensor: torch.Tensor, memory: Any, layout: Layout, offset: int) -> Found:
+        if layout.is_late:
+            return self._backlog.promise(tensor)
         if layout.plan is not None:
             try:
                 address = memory.data_ptr()
@@ -338,24 +314,14 @@ class Values:
             if address and (offset + layout.span) * layout.itemsize <= memory.nbytes():
                 return measure_dense(address + offset * layout.itemsize, layout.plan)
         with Unobserved():
-            return stats.measure(tensor, self.report_failure if layout.is_inexact and layout.itemsize > 1 else None)
+            is_measurable = layout.is_inexact and layout.itemsize > 1
+            return stats.measure(tensor, self._report_unmeasured if is_measurable else None)
 
-    def _attach(self, value: Value, measurement: Measurement | None) -> Value:
+    def _attach(self, value: Value, found: Found) -> Value:
         value.measured = True
-        if measurement is not None:
-            value.measurement = measurement
-            summary = measurement[0] if self._keep_samples else measurement[0][:_SAMPLES_START] + _NO_SAMPLES
-            self._rows.summaries += _pack_index(value.index) + summary
+        if isinstance(found, Promise):
+            self._backlog.wait_for(found, value)
+        elif found is not None:
+            value.measurement = found
+            self._rows.add_summary(value.index, found.packed)
         return value
-
-
-_COUNTS = slice(0, _FIELDS["min"][1])
-_FINGERPRINT = slice(_FIELDS["fingerprint"][1], _FIELDS["projection0"][1])
-
-
-def _agree(now: Measurement | None, before: Measurement | None, *, ordered: bool) -> bool:
-    if now is None or before is None:
-        return True
-    if ordered:
-        return now[0][_FINGERPRINT] == before[0][_FINGERPRINT]
-    return now[0][_COUNTS] == before[0][_COUNTS] and now[2] == before[2]

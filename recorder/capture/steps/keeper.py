@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from recorder.capture.evidence.evidence import Evidence
+from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.rows import Rows
 from recorder.capture.ledger.values import Values
 from recorder.capture.trails.births import Pins, Site
+from recorder.capture.trails.meetings import Met
 from recorder.capture.trails.trails import Trails
 from recorder.sink import Needs, Sink
 
@@ -21,14 +23,17 @@ class _Batch:
     is_wanted: bool = False
 
 
+@dataclass(eq=False)
 class Keeper:
-    def __init__(self, sink: Sink, rows: Rows, values: Values, evidence: Evidence, trails: Trails, pins: Pins) -> None:
-        self._sink = sink
-        self._rows = rows
-        self._values = values
-        self._evidence = evidence
-        self._trails = trails
-        self._pins = pins
+    _sink: Sink
+    _rows: Rows
+    _values: Values
+    _backlog: Backlog
+    _evidence: Evidence
+    _trails: Trails
+    _pins: Pins
+
+    def __post_init__(self) -> None:
         self._noticed_steps = 0
         self._located_sites: set[Site] = set()
         self.begin_step()
@@ -41,16 +46,20 @@ class Keeper:
         self._earlier_steps: set[int] = set()
         self._begin_part()
 
+    def renumber(self, step: int) -> None:
+        self._rows.renumber(step)
+        self._pins.part.step = step
+
     @property
     def in_batch(self) -> bool:
         return self._batch is not None
 
-    def flush(self, is_kept: bool) -> None:
-        self._values.settle()
+    def flush(self) -> None:
+        self._backlog.settle()
         tables = self._rows.take()
-        if is_kept and self._batch is not None:
+        if self._rows.is_kept and self._batch is not None:
             self._batch.tables.append(tables)
-        elif is_kept:
+        elif self._rows.is_kept:
             self._write(tables)
 
     def want(self, *, is_harm: bool) -> None:
@@ -61,37 +70,42 @@ class Keeper:
             if self._batch is not None:
                 self._batch.is_wanted = True
 
+    def hear(self, met: Met) -> None:
+        """Harm keeps its step when it is announced."""
+        if met.role is None:
+            self.want(is_harm=False)
+
     def save_now(self) -> None:
         """Writes the running step as far as it has got, so that not even `os._exit` loses it."""
         self.want(is_harm=True)
-        self._values.settle()
+        self._backlog.settle()
         self._evidence.release(inputs=True)
-        self.flush(is_kept=True)
+        self.flush()
         self._write_batch()
         self._sink.save_running(self._rows.step, self._needs())
 
-    def end_step(self, flags: int, *, is_kept: bool, is_bad: bool, looks_bad: bool) -> None:
+    def end_step(self, flags: int, *, is_bad: bool, looks_bad: bool) -> None:
         self._write_batch()
         self._batch = None
-        self._end_part(is_kept, is_bad or looks_bad or self._has_harm)
-        if is_kept:
+        self._end_part(is_bad or looks_bad or self._has_harm)
+        if self._rows.is_kept:
             self._sink.commit(self._rows.step, flags, self._needs(), is_bad=is_bad, is_wanted=self._is_wanted)
 
-    def begin_batch(self, is_kept: bool, looks_bad: bool) -> None:
+    def begin_batch(self, looks_bad: bool) -> None:
         """What runs until `end_batch` stays in the step only if there is something to see in it."""
-        self._end_part(is_kept, looks_bad or self._has_harm)
+        self._end_part(looks_bad or self._has_harm)
         self._begin_part()
         rows = self._rows
         self._batch = _Batch((rows.op_count, rows.value_count, rows.node_count))
 
-    def end_batch(self, is_kept: bool) -> None:
+    def end_batch(self) -> None:
         if (batch := self._batch) is None:
             return
-        self._values.settle()
+        self._backlog.settle()
         born = [site for site in self._pins.surviving_sites() if self._batches_kept[site] < _BATCHES_PER_SITE]
         if batch.is_wanted or born:
             self._batches_kept.update(born)
-            self._end_part(is_kept, self._has_harm)
+            self._end_part(self._has_harm)
             self._write_batch()
         else:
             self._evidence.begin_step()
@@ -106,15 +120,15 @@ class Keeper:
         self._pins.begin_part(self._rows.step)
         self._trails.begin_part()
 
-    def _end_part(self, is_kept: bool, looks_bad: bool) -> None:
+    def _end_part(self, looks_bad: bool) -> None:
         # Positions let a later harm be told from a harmless neighbour, as one bad row is among missing labels.
         new_sites = self._pins.surviving_sites() - self._located_sites
-        if is_kept and (looks_bad or new_sites or self._is_wanted):
+        if self._rows.is_kept and (looks_bad or new_sites or self._is_wanted):
             self._located_sites |= new_sites
             self._evidence.release(inputs=looks_bad)
         self._evidence.begin_step()
         self._earlier_steps |= self._trails.earlier_steps
-        self.flush(is_kept)
+        self.flush()
 
     def _write_batch(self) -> None:
         while self._batch is not None and self._batch.tables:

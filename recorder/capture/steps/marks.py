@@ -1,16 +1,18 @@
 """Marks values with their role: loss, parameter, gradient, optimizer state or buffer."""
 
 import math
-import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.modules import Modules
 from recorder.capture.ledger.rows import Rows, packer
-from recorder.capture.ledger.values import Storage, Value, Values
+from recorder.capture.ledger.storages import Storage, Value
+from recorder.capture.ledger.values import Values
 from recorder.capture.trails.births import Strand
 from recorder.capture.trails.trails import Trails
 from recorder.rules.harm import LOSS, How, may_hold, must_be_finite
@@ -20,9 +22,6 @@ from recorder.tracefile.strings import json_number
 _pack_mark = packer("marks")
 _MAX_RESULT_PARTS = 64
 _REQUIRES_GRAD, _NOT_LEAF = int(MarkFlag.REQUIRES_GRAD), int(MarkFlag.NOT_LEAF)
-
-
-_unpack_counts = struct.Struct("<3q").unpack_from
 _LOSSES = (Role.ROOT, Role.RESULT)
 
 
@@ -48,15 +47,18 @@ class Suspect(NamedTuple):
         return [each for each in self.strands if not may_hold(self.role, each.standing, is_trained=is_trained)]
 
 
+@dataclass(eq=False)
 class Marks:
     """Call inside `Unobserved`."""
 
-    def __init__(self, rows: Rows, values: Values, modules: Modules, trails: Trails, above: float | None) -> None:
-        self._rows = rows
-        self._values = values
-        self._modules = modules
-        self._trails = trails
-        self._above = above or math.inf
+    _rows: Rows
+    _values: Values
+    _backlog: Backlog
+    _modules: Modules
+    _trails: Trails
+    _above: float
+
+    def __post_init__(self) -> None:
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -66,7 +68,7 @@ class Marks:
 
     @property
     def suspects(self) -> list[Suspect]:
-        self._values.settle()
+        self._backlog.settle()
         return self._suspects
 
     def add(
@@ -77,8 +79,8 @@ class Marks:
             value = self._values.look(tensor)
             if tensor.requires_grad:
                 flags |= _REQUIRES_GRAD if tensor.is_leaf else _REQUIRES_GRAD | _NOT_LEAF
-            if (found := value.measurement) and (found[1] or found[2] > self._above):
-                self._add_suspect(role, name, flags, value)
+            if not (found := value.measurement) or found.kinds or found.peak > self._above:
+                self._check(role, name, flags, value)
             self.has_root = self.has_root or role is Role.ROOT
             if (role is Role.PARAMETER or role is Role.STATE) and (storage := value.storage()):
                 storage.trusted = True
@@ -86,21 +88,40 @@ class Marks:
         self._rows.marks += _pack_mark(self._rows.op_count, role, name, index, optimizer, flags)
         return value
 
-    def _add_suspect(self, role: Role, name: int, flags: int, value: Value) -> None:
-        if value.measurement and (value.kinds or role in _LOSSES or role is Role.GRADIENT):
-            nan, pos_inf, neg_inf = _unpack_counts(value.measurement[0])
-            numbers = value.layout.numel, nan, pos_inf + neg_inf, value.measurement[2]
-            suspect = Suspect(role, name, flags, *numbers, bool(value.flags & ValueFlag.OUTSIDE))
-            self._values.when_measured(partial(self._add_with_past, suspect, value, value.storage()))
+    def _check(self, role: Role, name: int, flags: int, value: Value) -> None:
+        self._backlog.when_measured(partial(self._add_if_suspect, role, name, flags, value, value.storage()))
 
-    def _add_with_past(self, suspect: Suspect, value: Value, storage: Storage | None) -> None:
-        self._suspects.append(suspect._replace(strands=self._trails.subject(value, storage).strands))
+    def _add_if_suspect(self, role: Role, name: int, flags: int, value: Value, storage: Storage | None) -> None:
+        found, has_limit = value.measurement, role in _LOSSES or role is Role.GRADIENT
+        if found and (found.kinds or (has_limit and found.peak > self._above)):
+            nan, pos_inf, neg_inf = found.counts
+            numbers = value.layout.numel, nan, pos_inf + neg_inf, found.peak
+            strands = self._trails.subject(value, storage).strands
+            self._suspects.append(Suspect(role, name, flags, *numbers, bool(value.flags & ValueFlag.OUTSIDE), strands))
+
+    def give_name(self, target: torch.Tensor | torch.nn.Module, name: str) -> None:
+        if isinstance(target, torch.nn.Module):
+            self._modules.give_name(target, name)
+            return
+        flags = ValueFlag.NAMED | ValueFlag.PARAMETER if isinstance(target, torch.nn.Parameter) else ValueFlag.NAMED
+        self._values.give_name(target, self._rows.strings.id_of(name), flags)
+        node: Any = target.grad_fn
+        facts = {
+            "name": name,
+            "value": self._values.read(target).index,
+            "requires_grad": target.requires_grad,
+            "leaf": target.is_leaf,
+            "sequence": None if node is None else node._sequence_nr(),
+            "slot": target.output_nr,
+        }
+        self._rows.add_note("name", self._rows.op_count, facts)
 
     def add_unscaled_loss(self, loss: Any) -> None:
         """A scaler may excuse a scaled root, but not a loss that was bad before it was scaled."""
         if isinstance(loss, torch.Tensor):
-            found = self._values.look(loss).measurement
-            if found and (found[1] or found[2] > self._above):
+            value = self._values.look(loss)
+            self._backlog.settle()
+            if (found := value.measurement) and (found.kinds or found.peak > self._above):
                 self.add_result(loss)
 
     def add_gradient(self, leaf: torch.Tensor, name: int, flags: int = 0, optimizer: int = NO_TEXT) -> None:

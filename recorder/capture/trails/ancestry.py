@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from recorder.capture.evidence.witnesses import counts_of
-from recorder.capture.ledger.values import Value
+from recorder.capture.ledger.storages import Value
 from recorder.capture.trails.births import Birth, Pins, Strand
 from recorder.capture.trails.passages import Passage
 from recorder.capture.trails.trained import Trained
@@ -88,10 +87,10 @@ def _gains(passage: Passage, made: Value, places: list[int]) -> tuple[bool, bool
     is_counted = operator.is_pointwise and not operator.moves
     nan, inf = 0, 0
     for operand in (passage.inputs[place] for place in places):
-        counts = counts_of(operand)
+        counts = operand.counts
         repeats = numel // max(operand.layout.numel, 1) if is_counted else numel
         nan, inf = nan + counts[0] * repeats, inf + (counts[1] + counts[2]) * repeats
     if operator.moves:  # what it fills in is new, whatever else is there
         nan, inf = nan * (not passage.takes_number(is_nan=True)), inf * (not passage.takes_number(is_nan=False))
-    counts = counts_of(made)
+    counts = made.counts
     return counts[0] > nan, counts[1] + counts[2] > inf

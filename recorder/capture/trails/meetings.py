@@ -3,9 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from types import FrameType
 from typing import NamedTuple
 
+from recorder.capture.gate import Gate
+from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.rows import Rows
 from recorder.capture.trails.births import Birth, Part, Strand
 from recorder.capture.trails.trained import Trained
@@ -53,28 +56,22 @@ class Met(NamedTuple):
 class Meetings:
     """Each is noted once for its line and the site of its birth, so a nan metric in every step adds nothing."""
 
-    def __init__(
-        self, rows: Rows, sources: Sources, trained: Trained, is_kept: Callable[[], bool], deliver: Callable[[], None]
-    ) -> None:
+    def __init__(self, gate: Gate, rows: Rows, backlog: Backlog, sources: Sources, trained: Trained) -> None:
+        self._gate = gate
         self._rows = rows
+        self._backlog = backlog
         self._sources = sources
         self._trained = trained
-        self._is_kept = is_kept
-        self._deliver = deliver
+        self.subscribers: list[Callable[[Met], None]] = []
         self._noted: set[object] = set()
         self._open: dict[object, Sighting] = {}  # what they amount to depends on what the program does next
         self._readings: deque[tuple[Sighting, Reading]] = deque(maxlen=_MAX_READINGS)
         self._testing_frames: list[FrameType] = []
-        self._sees_every_op = False
         self.is_alert = False  # whether `after_op` must be called even for an op with only finite operands
-        self.new: list[Met] = []
+        self._new: list[Met] = []
         self.harm_count = 0
         self.skips_again = False  # whether batch after batch has a bad loss and no backward pass
         self._forward_pass = trained.number  # which lags behind it while summaries are on their way
-
-    def see_every_op(self) -> None:
-        """For when summaries arrive late, so that no op is known to be finite."""
-        self.is_alert = self._sees_every_op = True
 
     @property
     def has_open(self) -> bool:
@@ -99,8 +96,13 @@ class Meetings:
     def after_op(self) -> None:
         if self._testing_frames:
             self._look_for_caught_raise()
-        if self.new:
-            self._deliver()
+        if self._new:
+            self._gate.safely(self.deliver)
+
+    def deliver(self) -> None:
+        new, self._new = self._new, []
+        for met, subscriber in product(new, self.subscribers):
+            subscriber(met)
 
     def backward_begins(self, first_sequence: float) -> None:
         """`first_sequence` is the number of its oldest node. Call once `Trained` knows the pass."""
@@ -111,12 +113,14 @@ class Meetings:
                 self._note(sighting, Graph.TRAINED if first_sequence < counter else Graph.DROPPED)
 
     def raised(self, error: BaseException) -> None:
+        self._backlog.settle()
         stops = raises.stops_of(error.__traceback__)
         how = How.EXITED if isinstance(error, SystemExit) else How.RAISED
         self._blame_raise(how, stops, type(error))
 
     def conclude(self) -> None:
         """Call when a step or an evaluation batch ends."""
+        self._backlog.settle()
         if self._testing_frames:
             self._look_for_caught_raise()
             self._watch([])
@@ -140,7 +144,7 @@ class Meetings:
 
     def _watch(self, frames: list[FrameType]) -> None:
         self._testing_frames = frames
-        self.is_alert = self._sees_every_op or bool(frames)
+        self.is_alert = bool(frames)
 
     def _look_for_caught_raise(self) -> None:
         """A frame that has ended still shows its last instruction. It also holds its variables, so it is let go."""
@@ -189,7 +193,7 @@ class Meetings:
         line = self._sources.line_of(sighting.stack)
         keys = {(meeting.how, line, role, birth.pin.site) for birth, _ in strands}
         has_room = len(self._noted) < (2 * _MAX_NOTED if role else _MAX_NOTED)
-        if keys <= self._noted or not has_room or not self._is_kept():
+        if keys <= self._noted or not has_room or not self._rows.is_kept:
             return
         self._noted |= keys
         subject = sighting.subject
@@ -202,4 +206,4 @@ class Meetings:
             "strands": [{**standing._asdict(), "birth": birth.describe()} for birth, standing in strands],
         }
         self._rows.add_note("meeting", sighting.position, facts)
-        self.new.append(Met(sighting, role, strands))
+        self._new.append(Met(sighting, role, strands))

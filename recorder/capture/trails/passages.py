@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from recorder.capture.evidence.witnesses import summary_of
 from recorder.capture.ledger.calls import Call
-from recorder.capture.ledger.values import WEIGHT, Value
+from recorder.capture.ledger.storages import WEIGHT, Value
 from recorder.internals.tensors import unwrapped
 from recorder.rules import ops
 from recorder.rules.standing import Act, is_finite_mask
@@ -97,4 +96,4 @@ def _holds_lowest(value: Value) -> bool:
     """Whether it holds a finite mask, such as `finfo(dtype).min`."""
     if value.measurement is None or value.kinds & ~Kind.NEG_INF or not value.layout.dtype.is_floating_point:
         return False
-    return is_finite_mask(float(summary_of(value.measurement)["min"]), torch.finfo(value.layout.dtype).max)
+    return is_finite_mask(float(value.measurement.summary["min"]), torch.finfo(value.layout.dtype).max)

@@ -3,23 +3,29 @@
 It goes by whole tensors, where the analyzer goes back element by element.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from recorder.capture.gate import Gate
+from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.calls import Call
 from recorder.capture.ledger.rows import Rows
-from recorder.capture.ledger.values import WEIGHT, Storage, Value, Values
+from recorder.capture.ledger.storages import WEIGHT, Storage, Value
+from recorder.capture.ledger.values import Values
 from recorder.capture.trails.ancestry import Ancestry, kinds_in
 from recorder.capture.trails.births import Birth, Pins, Strand, merged
 from recorder.capture.trails.meetings import Meetings, Subject
 from recorder.capture.trails.passages import Passage, Setting
 from recorder.capture.trails.trained import Trained
+from recorder.loop.loop import Loop
 from recorder.rules import ops
 from recorder.rules.harm import How, could_cause_exception
-from recorder.tracefile.schema import Kind, OperandFlag, ValueFlag
+from recorder.tracefile.schema import Kind, OperandFlag, OpFlag, Phase, ValueFlag
 
 _READ = int(OperandFlag.READ)
 
@@ -38,23 +44,19 @@ class Echo(NamedTuple):
     is_test: bool
 
 
+@dataclass(eq=False)
 class Trails:
-    def __init__(
-        self,
-        rows: Rows,
-        values: Values,
-        pins: Pins,
-        trained: Trained,
-        meetings: Meetings,
-        setting: Callable[[Call], Setting],
-    ) -> None:
-        self._rows = rows
-        self._values = values
-        self._pins = pins
-        self._trained = trained
-        self._meetings = meetings
-        self._setting = setting
-        self._ancestry = Ancestry(pins, trained)
+    _gate: Gate
+    _loop: Loop
+    _rows: Rows
+    _values: Values
+    _backlog: Backlog
+    _pins: Pins
+    _trained: Trained
+    _meetings: Meetings
+
+    def __post_init__(self) -> None:
+        self._ancestry = Ancestry(self._pins, self._trained)
         self.begin_part()
 
     def begin_part(self) -> None:
@@ -63,7 +65,7 @@ class Trails:
 
     def concerns(self, call: Call) -> bool:
         """For every op: notes which results depend on weights, and says whether an operand needs `follow`."""
-        latest, is_concerned = 0, self._meetings.is_alert
+        latest, is_concerned = 0, self._meetings.is_alert or self._backlog.is_pending
         for tensor, value, access in zip(call.tensors, call.inputs, call.form.access, strict=True):
             if (storage := value.storage()) is None:
                 continue
@@ -83,13 +85,23 @@ class Trails:
         operator = call.operator
         if not (operator.is_view or operator.allocates) or operator.lifts:
             passage = Passage(call, self._setting(call))
-            self._values.when_measured(partial(self._follow, passage))
+            self._backlog.when_measured(partial(self._follow, passage))
         self._meetings.after_op()
+
+    def catch_up(self, call: Call, answer: object) -> None:
+        """For an op that has answered the program with a number or a truth value, while summaries are on their way.
+
+        The program has just waited for the device too, and its frames will be gone by the next wait.
+        """
+        is_waiting = any(map(self._backlog.is_waiting, call.inputs))
+        if not math.isfinite(answer) if isinstance(answer, float) else is_waiting:
+            self._backlog.settle()
+            self._meetings.after_op()
 
     def follow_refusal(self, call: Call) -> None:
         """Call when an op has raised."""
         passage, operator = Passage(call, self._setting(call)), call.operator
-        self._values.settle()
+        self._backlog.settle()
         refuses_numbers = operator.family in ops.REFUSES_NUMBERS or not operator.name.startswith("aten.")
         for place, (value, storage) in enumerate(zip(passage.inputs, passage.sources, strict=True)):
             echo = storage.trail if storage and isinstance(storage.trail, Echo) else None
@@ -102,15 +114,15 @@ class Trails:
     def read_out(self, how: How, tensor: torch.Tensor, name: str) -> None:
         """For the ways out of torch that run no op. Call inside `Unobserved`."""
         storage = self._values.storage_of(tensor)
-        if any(value.kinds or self._values.is_waiting(value) for value in storage.values.values()):
-            self._values.settle()
+        if any(value.kinds or self._backlog.is_waiting(value) for value in storage.values.values()):
+            self._backlog.settle()
         if storage.trail is None:
             return
         if isinstance(storage.trail, Echo):
             how, subject = How.TESTED, storage.trail.subject if storage.trail.is_test else None
         else:
             value = self._values.read(tensor)
-            self._values.settle()
+            self._backlog.settle()
             subject = self.subject(value, storage) if value.kinds and not value.flags & ValueFlag.UNWRITTEN else None
         if subject is not None:
             self._meetings.meet_here(how, subject, name)
@@ -129,6 +141,12 @@ class Trails:
             self._note_descent(storage, strands)
         model_pass = storage.model_pass if storage else 0
         return Subject(tuple(strands), self._pins.part, value.index, value.layout.numel, trail.counter, model_pass)
+
+    def _setting(self, call: Call) -> Setting:
+        in_backward = self._loop.backward_depth > 0
+        is_scaling = call.site.flags & OpFlag.SCALES_LOSS != 0
+        on_gradients = self._loop.scalers.update_will_follow and (in_backward or call.site.phase == Phase.OPTIMIZER)
+        return Setting(self._gate.expected_depth > 0, in_backward, is_scaling or on_gradients)
 
     def _subject_at(self, passage: Passage, place: int) -> Subject:
         return self.subject(passage.inputs[place], passage.sources[place], passage)

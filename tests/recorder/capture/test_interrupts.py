@@ -18,7 +18,18 @@ from analyzer.reading.trace import NO_OPS, Trace
 
 SOURCE = str(Path(recorder.__file__).parent)
 # The files that switch torch's state, or decide when it is switched back.
-SWITCHES = ("active", "recording", "watcher", "private", "patches", "dispatch", "eagerness", "regions")
+SWITCHES = (
+    "active",
+    "recording",
+    "watcher",
+    "private",
+    "patches",
+    "dispatch",
+    "eagerness",
+    "regions",
+    "window",
+    "loop",
+)
 
 
 @pytest.fixture

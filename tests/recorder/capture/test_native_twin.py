@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import recorder
 from recorder import stats
-from recorder.capture.fastpath import native
+from recorder.capture import writer
+from recorder.capture.fastpath import twins
 from recorder.capture.hooks.observer import Observer
-from recorder.capture.ledger.sites import Sites
+from recorder.capture.ledger.modules import Modules
 from recorder.internals.methods import SAME_AS_METHOD
 from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.schema import INDEX_TABLES, STEP_TABLES
@@ -41,10 +42,10 @@ def tables_of(path):
 
 
 def assert_twins_agree(build, steps, tmp_path, monkeypatch, **options):
-    assert native.ENABLED, "the kernel is built but the twins are not: run `python setup.py build_ext --inplace`"
+    assert twins.ENABLED, "the kernel is built but the twins are not: run `python setup.py build_ext --inplace`"
     traces = []
     for enabled in (False, True):  # from one line, so that the stacks are the same
-        monkeypatch.setattr(native, "ENABLED", enabled)
+        monkeypatch.setattr(twins, "ENABLED", enabled)
         torch.manual_seed(0)
         recorder.record(build(), tmp_path / "run.h5", steps=steps, overwrite=True, **options)
         traces.append(tables_of(tmp_path / "run.h5"))
@@ -132,11 +133,11 @@ def test_summaries_that_are_read_back_in_batches(tmp_path, monkeypatch):
 
 
 def test_a_torch_without_the_dlpack_exchange_api(tmp_path, monkeypatch):
-    native._twins.bind(native._objects_for_c() | {"exchange": None})
+    twins._twins.bind(twins._objects_for_c() | {"exchange": None})
     try:
         assert_twins_agree(unusual_tensors, 2, tmp_path, monkeypatch)
     finally:
-        native._twins.bind(native._objects_for_c())
+        twins._twins.bind(twins._objects_for_c())
 
 
 @pytest.mark.parametrize("options", [{"keep_data": False}, {"save_ops": "aten.mul_"}, {"above": 1e-3}], ids=str)
@@ -178,7 +179,7 @@ def every_op_with_a_method():
 def test_an_op_run_through_its_method_reaches_the_kernel_as_it_came(tmp_path, monkeypatch):
     calls = {}
     for enabled in (False, True):
-        monkeypatch.setattr(native, "ENABLED", enabled)
+        monkeypatch.setattr(twins, "ENABLED", enabled)
         with Listing() as listing:
             recorder.record(every_op_with_a_method, tmp_path / "run.h5", steps=2)
         calls[enabled] = listing.calls
@@ -189,22 +190,22 @@ def test_an_op_run_through_its_method_reaches_the_kernel_as_it_came(tmp_path, mo
 def test_twins_serve_nearly_every_op(tmp_path, monkeypatch):
     handed_back, handle = [], Observer.handle
     monkeypatch.setattr(Observer, "handle", lambda *args: handed_back.append(args[1]) or handle(*args))
-    monkeypatch.setattr(native.observer, "_CALLER_DEPTH", native.observer._CALLER_DEPTH + 1)
+    monkeypatch.setattr(writer, "_CALLER_DEPTH", writer._CALLER_DEPTH + 1)
     recorder.record(mlp(), tmp_path / "run.h5", steps=5)
     with TraceFile(tmp_path / "run.h5") as trace:
         assert len(handed_back) < trace.rows("ops") / 20
 
 
 def fail_in_second_call(error, monkeypatch):
-    module_of, calls = Sites.module_of, []
+    name_in, calls = Modules.name_in, []
 
     def failing(*args):
         calls.append(None)
         if len(calls) == 2:
             raise error
-        return module_of(*args)
+        return name_in(*args)
 
-    monkeypatch.setattr(Sites, "module_of", failing)
+    monkeypatch.setattr(Modules, "name_in", failing)
 
 
 def test_a_fault_inside_a_twin_is_a_gap_and_the_op_still_runs(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from recorder.capture.fastpath import native
+from recorder.capture.fastpath import twins
 from recorder.internals.private import Unobserved
 from recorder.watching import measuring
 
@@ -30,7 +30,7 @@ LAYOUTS = {
 def backend(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setattr(measuring, "cpu_norms", lambda tensors: [None] * len(tensors))
-    elif not native.ENABLED:
+    elif not twins.ENABLED:
         pytest.skip("the C extensions are not in use")
     else:
         assert measuring.cpu_norms([torch.tensor([3.0, 4.0])]) == [5]

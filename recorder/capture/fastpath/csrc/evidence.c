@@ -7,7 +7,7 @@ static bool operands_are_small(Scope *s, Object call, double limit) {
     Object inputs = GET(s, call, "inputs"), scalars = GET(s, call, "scalars");
     for (Py_ssize_t place = 0; place < length(s, inputs); place++) {
         Object value = item(s, inputs, place), measurement = GET(s, value, "measurement");
-        if (s->failed || !PyTuple_CheckExact(measurement) || truth(s, item(s, measurement, MEASURED_KINDS))) return false;
+        if (!is_exactly(measurement, bound.Measurement) || truth(s, item(s, measurement, MEASURED_KINDS))) return false;
         if (real(s, item(s, measurement, MEASURED_PEAK)) > limit) return false;
         if (real(s, GET(s, GET(s, value, "layout"), "safe_peak")) < limit) return false;
     }
@@ -35,6 +35,7 @@ static bool cannot_go_bad(Scope *s, Object call) {
 }
 
 Object evidence_copy_originals(Scope *s, Object evidence, Object call) {
-    if (!GET_TRUTH(s, evidence, "has_requests") && cannot_go_bad(s, call)) return Py_None;
+    bool is_pending = GET_TRUTH(s, GET(s, evidence, "_backlog"), "is_pending");
+    if (!is_pending && !GET_TRUTH(s, evidence, "has_requests") && cannot_go_bad(s, call)) return Py_None;
     return METHOD(s, "copy_originals", evidence, call);
 }

@@ -68,7 +68,7 @@ static Object storage_of(Scope *s, Object values, Object memory) {
 }
 
 bool values_locate(Scope *s, Object values, Object tensor, Location *at) {
-    if (s->failed || !is_plain(tensor) || !is_exactly(values, bound.Values)) return false;
+    if (s->failed || !is_plain(tensor)) return false;
     at->tensor = tensor;
     at->memory = CALL(s, bound.untyped_storage, tensor);
     at->layout = layout_of(s, values, tensor);

@@ -8,9 +8,9 @@ Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor
     if (requires_grad(s, tensor))
         flags |= MARK_REQUIRES_GRAD | (truth(s, get_described(s, tensor, bound.is_leaf)) ? 0 : MARK_NOT_LEAF);
     Object found = GET(s, value, "measurement");
-    if (value_is_non_finite(s, value) ||
-        (truth(s, found) && real(s, item(s, found, MEASURED_PEAK)) > real(s, GET(s, marks, "_above"))))
-        METHOD(s, "_add_suspect", marks, role, name, boxed(s, flags), value);
+    if (!truth(s, found) || value_is_non_finite(s, value) ||
+        real(s, item(s, found, MEASURED_PEAK)) > real(s, GET(s, marks, "_above")))
+        METHOD(s, "_check", marks, role, name, boxed(s, flags), value);
     MarkRow row = {
         .position = GET_INTEGER(s, rows, "op_count"),
         .role = integer(s, role),
@@ -26,14 +26,14 @@ Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor
 }
 
 Object autograd_add_gradients(Scope *s, Object autograd, Object index, Object received, Object emitted) {
-    Object session = GET(s, autograd, "_session"), look = GET(s, GET(s, session, "values"), "look");
+    Object look = GET(s, GET(s, autograd, "_values"), "look");
     for (uint8_t is_emitted = 0; is_emitted < 2; is_emitted++) {
         Object gradients = is_emitted ? emitted : received;
         for (Py_ssize_t slot = 0; slot < length(s, gradients); slot++) {
             Object gradient = item(s, gradients, slot);
             if (gradient == Py_None) continue;
             GradientRow row = {integer(s, index), is_emitted, slot, GET_INTEGER(s, CALL(s, look, gradient), "index")};
-            extend(s, GET(s, GET(s, session, "rows"), "gradients"), &row, sizeof row);
+            extend(s, GET(s, GET(s, autograd, "_rows"), "gradients"), &row, sizeof row);
         }
     }
     return Py_None;

@@ -13,7 +13,7 @@ static Object _write_row(Scope *s, const Object *a) {
     char *rows;
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(a[2], &rows, &size) < 0) return own(s, NULL);
-    return observer_write_row(s, a[0], a[1], rows, (size_t)size, (int)integer(s, a[3]));
+    return writer_write_row(s, a[0], a[1], rows, (size_t)size, (int)integer(s, a[3]));
 }
 
 static Object site_of(Scope *s, const Object *a) { return sites_site_of(s, a[0], a[1]); }
@@ -36,7 +36,7 @@ static Object _locate(Scope *s, const Object *a) {
     return TUPLE(s, at.tensor, at.memory, at.storage, at.layout, at.offset);
 }
 
-static Object _run_unobserved(Scope *s, const Object *a) { return session_run_unobserved(s, a[0], a[1], a[2]); }
+static Object _run_unobserved(Scope *s, const Object *a) { return gate_run_unobserved(s, a[0], a[1], a[2]); }
 
 static Object add(Scope *s, const Object *a) {
     return marks_add(s, a[0], a[1], a[2], a[3], a[4] ? (int)integer(s, a[4]) : 0, a[5] ? integer(s, a[5]) : NO_TEXT);

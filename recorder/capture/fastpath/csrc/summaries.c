@@ -23,7 +23,8 @@ Object values_measure(Scope *s, Object values, const Location *at) {
     if (!plan) return own(s, NULL);
     if (!bound.measure(data, plan, &found)) return own(s, PyErr_NoMemory());
     Object summary = own(s, PyBytes_FromStringAndSize((char *)&found.summary, sizeof found.summary));
-    return TUPLE(s, summary, boxed(s, found.kinds), boxed_real(s, found.peak), boxed_real(s, found.floor));
+    Object fields = TUPLE(s, summary, boxed(s, found.kinds), boxed_real(s, found.peak), boxed_real(s, found.floor));
+    return new_named_tuple(s, bound.Measurement, fields);
 }
 
 Object values_attach(Scope *s, Object values, Object value, Object measurement) {
@@ -31,14 +32,15 @@ Object values_attach(Scope *s, Object values, Object value, Object measurement) 
         int32_t value;
         char summary[sizeof(stats_summary)];
     } row = {.value = (int32_t)GET_INTEGER(s, value, "index")};
-    bool is_usual = GET_TRUTH(s, values, "_keep_samples") && PyTuple_CheckExact(measurement);
-    Object summary = is_usual ? item(s, measurement, MEASURED_SUMMARY) : NULL;
+    Object rows = GET(s, values, "_rows");
+    bool is_usual = GET_TRUTH(s, rows, "keeps_samples") && is_exactly(measurement, bound.Measurement);
+    Object summary = is_usual ? item(s, measurement, MEASURED_PACKED) : NULL;
     if (!summary || !PyBytes_Check(summary) || PyBytes_GET_SIZE(summary) != sizeof row.summary)
         return METHOD(s, "_attach", values, value, measurement);
     memcpy(row.summary, PyBytes_AS_STRING(summary), sizeof row.summary);
     SET(s, value, "measured", Py_True);
     SET(s, value, "measurement", measurement);
-    extend(s, GET(s, GET(s, values, "_rows"), "summaries"), &row, sizeof row);
+    extend(s, GET(s, rows, "summaries"), &row, sizeof row);
     return value;
 }
 

@@ -12,7 +12,8 @@ static void mark_results(Scope *s, Object outputs, int64_t latest) {
 
 bool trails_concerns(Scope *s, Object trails, Object call) {
     Object tensors = GET(s, call, "tensors"), inputs = GET(s, call, "inputs"), access = GET(s, GET(s, call, "form"), "access");
-    bool is_concerned = GET_TRUTH(s, GET(s, trails, "_meetings"), "is_alert");
+    bool is_concerned = GET_TRUTH(s, GET(s, trails, "_meetings"), "is_alert") ||
+                        GET_TRUTH(s, GET(s, trails, "_backlog"), "is_pending");
     int64_t latest = 0;
     for (Py_ssize_t place = 0; place < length(s, inputs); place++) {
         Object value = item(s, inputs, place), storage = CALL(s, GET(s, value, "storage"));

@@ -7,9 +7,9 @@
 #include "rows.h"
 #include "scope.h"
 
-/* What native.py hands over, under these names. */
+/* What twins.py hands over, under these names. */
 #define BOUND_OBJECTS(X)                                                                                        \
-    X(Call) X(Value) X(Values) X(Storage) X(Observer) X(ForwardOp)                                              \
+    X(Call) X(Value) X(Storage) X(Measurement) X(ForwardOp)                                                     \
     X(partial) X(frames_from) X(run_with_keys) X(ops_per_flush) X(weight)                                       \
     X(split) X(own_keys) X(tensor_key) X(float_key) X(true_key) X(false_key)                                    \
     X(growth_never) X(growth_product) X(growth_quotient)                                                        \
@@ -27,17 +27,21 @@ extern struct Bound {
 #undef DECLARE
 
 /* The items of a `Measurement`. */
-enum { MEASURED_SUMMARY, MEASURED_KINDS, MEASURED_PEAK, MEASURED_FLOOR };
+enum { MEASURED_PACKED, MEASURED_KINDS, MEASURED_PEAK, MEASURED_FLOOR };
 
 static inline Object as_bool(bool answer) { return answer ? Py_True : Py_False; }
 
-/* A subclass may override what a twin mirrors, so it is left to Python. */
 static inline bool is_exactly(Object object, Object type) { return object && (Object)Py_TYPE(object) == type; }
 
 static inline bool is_plain(Object object) { return is_exactly(object, bound.Tensor) || is_exactly(object, bound.Parameter); }
 
 static inline bool requires_grad(Scope *s, Object tensor) {
     return is_plain(tensor) ? truth(s, get_described(s, tensor, bound.requires_grad)) : GET_TRUTH(s, tensor, "requires_grad");
+}
+
+static inline Object new_named_tuple(Scope *s, Object type, Object fields) {
+    Object arguments = TUPLE(s, fields);
+    return s->failed ? NULL : own(s, PyTuple_Type.tp_new((PyTypeObject *)type, arguments, NULL));
 }
 
 Object split(Scope *s, Object arguments, Object tensors, Object scalars);
@@ -62,12 +66,12 @@ Object values_returned(Scope *s, Object values, Object tensor, Object operator, 
 bool value_is_non_finite(Scope *s, Object value);
 
 Object observer_handle(Scope *s, Object observer, Object func, Object args, Object kwargs);
-Object observer_new_call(Scope *s, Object operator, Object args, Object kwargs); /* NULL for an unusual one */
-void observer_before(Scope *s, Object observer, Object call);
-void observer_after(Scope *s, Object observer, Object call, Object result);
-Object observer_write_row(Scope *s, Object observer, Object call, const void *output_rows, size_t size, int flags);
+Object writer_new_call(Scope *s, Object operator, Object args, Object kwargs); /* NULL for an unusual one */
+void writer_begin(Scope *s, Object writer, Object call);
+void writer_finish(Scope *s, Object writer, Object call, Object result);
+Object writer_write_row(Scope *s, Object writer, Object call, const void *output_rows, size_t size, int flags);
 
-Object session_run_unobserved(Scope *s, Object session, Object action, Object args);
+Object gate_run_unobserved(Scope *s, Object gate, Object action, Object args);
 Object evidence_copy_originals(Scope *s, Object evidence, Object call);
 bool trails_concerns(Scope *s, Object trails, Object call);
 Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor, int flags, int64_t optimizer);

@@ -48,7 +48,7 @@ static Object first_read(Scope *s, Object values, const Location *at, bool measu
     Object earlier = GET_TRUTH(s, at->storage, "trusted") ? GET(s, at->storage, "earlier") : Py_None;
     Object value = truth(s, earlier) ? find(s, earlier, at->geometry) : NULL;
     Object before = value && !(GET_INTEGER(s, value, "flags") & VALUE_REORDERED) ? GET(s, value, "measurement") : NULL;
-    if (before && PyTuple_CheckExact(before)) return values_attach(s, values, values_declare(s, values, at, NO_ROW, 0), before);
+    if (is_exactly(before, bound.Measurement)) return values_attach(s, values, values_declare(s, values, at, NO_ROW, 0), before);
     Object tensor = at->tensor;
     return METHOD(s, "_first_read", values, tensor, tensor, at->memory, at->storage, at->layout, at->offset, as_bool(measure));
 }

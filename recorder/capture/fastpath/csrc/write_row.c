@@ -1,4 +1,4 @@
-/* The twin of `Observer._write_row` in observer.py. */
+/* The twin of `OpWriter._write_row` in writer.py. */
 #include "twins.h"
 
 enum { FEW_INPUTS = 16 };
@@ -8,11 +8,11 @@ typedef struct {
     int64_t stack, module;
 } Origin;
 
-static void place_in_backward(Scope *s, Object autograd, Object site, OpRow *row, Origin *origin) {
+static void place_in_backward(Scope *s, Object graph, Object site, OpRow *row, Origin *origin) {
     int64_t own_flags = GET_INTEGER(s, site, "own_flags");
     row->phase = PHASE_BACKWARD;
     row->flags |= own_flags;
-    Object node = find(s, GET(s, autograd, "nodes"), CALL(s, bound.current_node));
+    Object node = find(s, GET(s, graph, "nodes"), CALL(s, bound.current_node));
     if (!node) return;
     row->node = GET_INTEGER(s, node, "index");
     if (GET_TRUTH(s, node, "has_returned")) row->flags |= OP_ACCUMULATES;
@@ -27,8 +27,7 @@ static void note_forward_op(Scope *s, Object forward_ops, Object call, Object ro
     bool writes = grad_enabled && GET_TRUTH(s, GET(s, call, "form"), "written");
     if (!writes && integer(s, counter) == GET_INTEGER(s, forward_ops, "last_counter")) return;
     Object step = GET(s, rows, "step"), index = GET(s, call, "index");
-    Object fields = TUPLE(s, TUPLE(s, step, index, boxed(s, origin.stack), boxed(s, origin.module)));
-    Object maker = s->failed ? NULL : own(s, PyTuple_Type.tp_new((PyTypeObject *)bound.ForwardOp, fields, NULL));
+    Object maker = new_named_tuple(s, bound.ForwardOp, TUPLE(s, step, index, boxed(s, origin.stack), boxed(s, origin.module)));
     Object is_clone = GET(s, GET(s, call, "operator"), "is_clone");
     METHOD(s, "add", forward_ops, counter, maker, writes ? Py_True : Py_False, is_clone);
 }
@@ -52,15 +51,15 @@ static void add_op(Scope *s, Object rows, Object scalars, const OpRow *row) {
     SET(s, rows, "op_count", boxed(s, GET_INTEGER(s, rows, "op_count") + 1));
 }
 
-Object observer_write_row(Scope *s, Object observer, Object call, const void *output_rows, size_t size, int flags) {
+Object writer_write_row(Scope *s, Object writer, Object call, const void *output_rows, size_t size, int flags) {
     if (s->failed) return NULL;
-    Object session = GET(s, observer, "_session"), autograd = GET(s, session, "autograd");
-    Object forward_ops = find(s, GET(s, autograd, "forward_ops"), boxed(s, (int64_t)PyThread_get_thread_ident()));
+    Object graph = GET(s, writer, "_graph");
+    Object forward_ops = find(s, GET(s, graph, "forward_ops"), boxed(s, (int64_t)PyThread_get_thread_ident()));
     if (!forward_ops || GET(s, call, "generator_state") != Py_None) {
         Object packed = s->failed ? NULL : own(s, PyBytes_FromStringAndSize(output_rows, (Py_ssize_t)size));
-        return DEFINITION(s, "_write_row", observer, call, packed, boxed(s, flags));
+        return DEFINITION(s, "_write_row", writer, call, packed, boxed(s, flags));
     }
-    Object rows = GET(s, session, "rows"), site = GET(s, call, "site"), scalars = GET(s, call, "scalars");
+    Object rows = GET(s, writer, "_rows"), site = GET(s, call, "site"), scalars = GET(s, call, "scalars");
     bool grad_enabled = truth(s, CALL(s, bound.is_grad_enabled));
     OpRow row = {
         .operator = GET_INTEGER(s, GET(s, call, "operator"), "string_id"),
@@ -74,9 +73,10 @@ Object observer_write_row(Scope *s, Object observer, Object call, const void *ou
         .phase = GET_INTEGER(s, site, "phase"),
         .flags = flags | GET_INTEGER(s, site, "flags") | (grad_enabled ? OP_GRAD_ENABLED : 0),
     };
-    if (GET_TRUTH(s, session, "expected_depth")) row.flags |= OP_EXPECTED;
+    if (GET_TRUTH(s, GET(s, writer, "_gate"), "expected_depth")) row.flags |= OP_EXPECTED;
     Origin origin = {row.stack, row.module};
-    if (GET_TRUTH(s, autograd, "depth") && row.phase != PHASE_OPTIMIZER) place_in_backward(s, autograd, site, &row, &origin);
+    if (GET_TRUTH(s, GET(s, writer, "_loop"), "backward_depth") && row.phase != PHASE_OPTIMIZER)
+        place_in_backward(s, graph, site, &row, &origin);
     note_forward_op(s, forward_ops, call, rows, origin, grad_enabled);
 
     OperandRow few[FEW_INPUTS], *inputs = row.inputs <= FEW_INPUTS ? few : PyMem_New(OperandRow, row.inputs);

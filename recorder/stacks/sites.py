@@ -6,11 +6,9 @@ from types import CodeType, FrameType
 from torch import Tensor
 from torch.nn import Module
 
-from recorder.capture.ledger.modules import Modules
-from recorder.stacks.modules import is_built
 from recorder.stacks.sources import Sources, origin_of, within_torch
 from recorder.stacks.variables import frames_from, locals_of
-from recorder.tracefile.schema import NO_TEXT, OpFlag, Phase
+from recorder.tracefile.schema import OpFlag, Phase
 
 _MAX_SITES = 50_000
 _MODULE_CALL = Module._call_impl.__code__
@@ -85,9 +83,8 @@ def _is_building(module: object, owners: list[object], frames: list[FrameType]) 
 
 
 class Sites:
-    def __init__(self, sources: Sources, modules: Modules, on_new_stack: Callable[[list[CodeType]], None]) -> None:
+    def __init__(self, sources: Sources, on_new_stack: Callable[[list[CodeType]], None]) -> None:
         self._sources = sources
-        self._modules = modules
         self._on_new_stack = on_new_stack
         self._sites: dict[tuple[int, ...], Site] = {}
 
@@ -108,12 +105,7 @@ class Sites:
         self._on_new_stack(site.codes)
         return site
 
-    def module_of(self, frame: FrameType, site: Site) -> int:
-        """The name of the module whose method is running in `frame`."""
-        module = (frame.f_locals if frame.f_code is _MODULE_CALL else locals_of(frame)).get("self")
-        name_id = self._modules.name_ids.get(id(module))
-        if name_id is not None:
-            return name_id
-        if isinstance(module, Module) and is_built(module):
-            return self._modules.discover(module, site.stack_id)
-        return NO_TEXT
+
+def module_in(frame: FrameType) -> object:
+    """The `self` of the frame at a site's `module_depth`."""
+    return (frame.f_locals if frame.f_code is _MODULE_CALL else locals_of(frame)).get("self")

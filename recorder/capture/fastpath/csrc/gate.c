@@ -1,4 +1,4 @@
-/* The twin of `Session._run_unobserved` in session.py, with `Unobserved` from private.py.
+/* The twin of `Gate._run_unobserved` in gate.py, with `Unobserved` from private.py.
  * No Python code runs while it switches torch's state, so Ctrl-C cannot leave that switched. */
 #include "twins.h"
 
@@ -11,8 +11,8 @@ static void leave(Scope *s, Object guard) {
     if (guard) METHOD(s, "__exit__", guard, Py_None, Py_None, Py_None);
 }
 
-Object session_run_unobserved(Scope *s, Object session, Object action, Object args) {
-    Object lock = GET(s, session, "lock");
+Object gate_run_unobserved(Scope *s, Object gate, Object action, Object args) {
+    Object lock = GET(s, gate, "lock");
     if (!METHOD(s, "acquire", lock)) return NULL;
     bool grad_was_enabled = truth(s, CALL(s, bound.is_grad_enabled));
     Object no_function = enter(s, bound.DisableTorchFunction), no_dispatch = enter(s, bound.DisableTorchDispatch);

@@ -1,4 +1,4 @@
-/* The twin of `Observer._after` in observer.py, for an op with few outputs. */
+/* The twin of `OpWriter.finish` in writer.py, for an op with few outputs. */
 #include "twins.h"
 
 enum { MOST_OUTPUTS = 16 };
@@ -44,7 +44,7 @@ static bool add_overwritten(Scope *s, Outputs *outputs, Object call) {
     return true;
 }
 
-/* Returns whether the op made an inf or a nan. */
+/* Returns whether an output holds an inf or a nan. */
 static bool declare_outputs(Scope *s, Object values, Object call, const Outputs *outputs, OperandRow *rows) {
     Object operator = GET(s, call, "operator"), tensors = GET(s, call, "tensors"), inputs = GET(s, call, "inputs");
     Object declared[MOST_OUTPUTS];
@@ -55,7 +55,7 @@ static bool declare_outputs(Scope *s, Object values, Object call, const Outputs 
         Object value = declared[output] = is_made ? values_written(s, values, tensor)
                                                   : values_returned(s, values, tensor, operator, tensors, inputs, &is_made);
         rows[output] = (OperandRow){(int32_t)GET_INTEGER(s, value, "index"), is_made ? OPERAND_WRITTEN : 0};
-        non_finite |= is_made && value_is_non_finite(s, value);
+        non_finite |= value_is_non_finite(s, value);
     }
     SET(s, call, "results", new_list(s, outputs->tensors, outputs->count));
     SET(s, call, "lanes", new_list(s, outputs->lanes, outputs->count));
@@ -63,22 +63,25 @@ static bool declare_outputs(Scope *s, Object values, Object call, const Outputs 
     return non_finite;
 }
 
-void observer_after(Scope *s, Object observer, Object call, Object result) {
+void writer_finish(Scope *s, Object writer, Object call, Object result) {
     Outputs outputs;
     outputs.count = 0;
-    if (!is_exactly(observer, bound.Observer) || !add_returned(s, &outputs, result) || !add_overwritten(s, &outputs, call)) {
-        METHOD(s, "_after", observer, call, result);
+    bool is_non_blocking = GET_TRUTH(s, GET(s, call, "form"), "is_non_blocking");
+    if (is_non_blocking || !add_returned(s, &outputs, result) || !add_overwritten(s, &outputs, call)) {
+        METHOD(s, "finish", writer, call, result);
         return;
     }
-    Object session = GET(s, observer, "_session"), evidence = GET(s, session, "evidence");
+    Object evidence = GET(s, writer, "_evidence"), backlog = GET(s, writer, "_backlog"), trails = GET(s, writer, "_trails");
     OperandRow rows[MOST_OUTPUTS];
-    bool non_finite = declare_outputs(s, GET(s, session, "values"), call, &outputs, rows);
-    Object index = GET(s, GET(s, session, "rows"), "op_count");
+    bool non_finite = declare_outputs(s, GET(s, writer, "_values"), call, &outputs, rows);
+    bool is_pending = GET_TRUTH(s, backlog, "is_pending");
+    Object index = GET(s, GET(s, writer, "_rows"), "op_count");
     SET(s, call, "index", index);
-    if (non_finite || GET_TRUTH(s, evidence, "has_requests")) METHOD(s, "safely", session, GET(s, evidence, "examine"), call);
-    observer_write_row(s, observer, call, rows, outputs.count * sizeof *rows, 0);
-    Object trails = GET(s, session, "trails");
+    if (non_finite || is_pending || GET_TRUTH(s, evidence, "has_requests"))
+        METHOD(s, "safely", GET(s, writer, "_gate"), GET(s, evidence, "examine"), call);
+    writer_write_row(s, writer, call, rows, outputs.count * sizeof *rows, 0);
     if (trails_concerns(s, trails, call) || non_finite) METHOD(s, "follow", trails, call);
     int64_t ops_per_flush = integer(s, bound.ops_per_flush);
-    if (ops_per_flush && (integer(s, index) + 1) % ops_per_flush == 0) METHOD(s, "flush", session);
+    if (ops_per_flush && (integer(s, index) + 1) % ops_per_flush == 0) METHOD(s, "flush", GET(s, writer, "_stepper"));
+    if (is_pending && GET_TRUTH(s, backlog, "is_pending")) METHOD(s, "_limit_backlog", writer, call, result);
 }

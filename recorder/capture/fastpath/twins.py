@@ -2,38 +2,39 @@
 
 The Python methods are the definition, and all there is without a compiler. A twin works on the same objects, serves the
 common case, and hands any other to its definition. The first line of each C file says what it mirrors. Change both
-together: tests/recorder/capture/test_native_twin.py checks that they write the same tables.
+together: test_native_twin.py checks that they write the same tables.
+interface.py lists the attributes that they use.
 """
 
 from collections.abc import Sequence
 from functools import partial
 from types import MethodType
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from recorder import stats
-from recorder.capture.hooks import observer
-from recorder.capture.hooks.autograd import Autograd, node_counter
+from recorder.capture.gate import Gate
+from recorder.capture.hooks.autograd import Autograd
 from recorder.capture.hooks.observer import Observer
 from recorder.capture.ledger import arguments
 from recorder.capture.ledger.calls import Call
-from recorder.capture.ledger.graph import ForwardOp
-from recorder.capture.ledger.sites import Sites
-from recorder.capture.ledger.values import WEIGHT, Storage, Value, Values
+from recorder.capture.ledger.graph import ForwardOp, node_counter
+from recorder.capture.ledger.storages import WEIGHT, Storage, Value
+from recorder.capture.ledger.values import Values
 from recorder.capture.steps.marks import Marks
+from recorder.capture.writer import OPS_PER_FLUSH, OpWriter
 from recorder.internals.dispatch import run_with_keys
 from recorder.internals.operators import Growth
+from recorder.stacks.sites import Sites
 from recorder.stacks.variables import frames_from
-
-if TYPE_CHECKING:
-    from recorder.session import Session
+from recorder.stats import Measurement
 
 _TENSOR_MEMBERS = "dtype shape is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage numel"
 
 
 def _objects_for_c() -> dict[str, object]:
-    named = (Call, Value, Values, Storage, Observer, ForwardOp, torch.Tensor, torch.nn.Parameter)
+    named = (Call, Value, Storage, Measurement, ForwardOp, torch.Tensor, torch.nn.Parameter)
     return {
         **{each.__name__: each for each in named},
         **{name: getattr(torch._C.TensorBase, name) for name in _TENSOR_MEMBERS.split()},
@@ -44,7 +45,7 @@ def _objects_for_c() -> dict[str, object]:
         "partial": partial,
         "frames_from": frames_from,
         "run_with_keys": run_with_keys,
-        "ops_per_flush": observer._OPS_PER_FLUSH,
+        "ops_per_flush": OPS_PER_FLUSH,
         "weight": WEIGHT,
         "split": arguments.split,
         "own_keys": dict.fromkeys(arguments._OWN_KEYS),
@@ -56,9 +57,9 @@ def _objects_for_c() -> dict[str, object]:
         "growth_product": Growth.PRODUCT,
         "growth_quotient": Growth.QUOTIENT,
         "node_counter": node_counter,
-        "current_node": observer._current_node,
-        "current_fake_mode": observer._current_fake_mode,
-        "fake": observer._FAKE,
+        "current_node": torch._C._current_autograd_node,
+        "current_fake_mode": torch._C._get_dispatch_mode,
+        "fake": torch._C._TorchDispatchModeKey.FAKE,
         "is_grad_enabled": torch.is_grad_enabled,
         "set_grad_enabled": torch._C._set_grad_enabled,
         "DisableTorchFunction": torch._C.DisableTorchFunction,
@@ -81,20 +82,12 @@ def cpu_norms(tensors: Sequence[torch.Tensor]) -> list[float | None]:
     return _twins.cpu_norms(tensors) if ENABLED else [None] * len(tensors)
 
 
-def use_twins(session: "Session") -> None:
-    if not ENABLED:
-        return
-    _shadow(session, type(session), "_run_unobserved")
-    _shadow(session.observer, Observer, "handle", "_write_row")
-    _shadow(session.sites, Sites, "site_of")
-    _shadow(session.values, Values, "read", "written", "returned", "_locate")
-    _shadow(session.marks, Marks, "add")
-    _shadow(session.autograd, Autograd, "_add_gradients")
-    session.values.look = session.values.read
-
-
-def _shadow(part: object, mirrored: type, *names: str) -> None:
-    """Sets the twins on the part itself, which leaves the definitions in its class. A subclass's overrides stay."""
-    for name in names:
-        if getattr(type(part), name) is getattr(mirrored, name):
-            setattr(part, name, MethodType(getattr(_twins, name), part))
+def use_twins(
+    gate: Gate, observer: Observer, writer: OpWriter, sites: Sites, values: Values, marks: Marks, autograd: Autograd
+) -> None:
+    """Sets the twins on the parts themselves, which leaves the definitions in their classes."""
+    mirrored: list[Any] = [gate._run_unobserved, observer.handle, writer._write_row, sites.site_of, marks.add]
+    mirrored += (values.read, values.written, values.returned, values._locate, autograd._add_gradients)
+    for method in mirrored if ENABLED else ():
+        setattr(method.__self__, method.__name__, MethodType(getattr(_twins, method.__name__), method.__self__))
+    values.look = values.read

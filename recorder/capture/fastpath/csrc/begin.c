@@ -1,4 +1,4 @@
-/* The twin of `Observer._before` in observer.py, in two parts. The first changes nothing. */
+/* The twin of `OpWriter.begin` in writer.py, in two parts. The first changes nothing. */
 #include "twins.h"
 
 static Object all_arguments(Scope *s, Object args, Object kwargs) {
@@ -14,7 +14,7 @@ static bool are_plain(Scope *s, Object tensors) {
     return true;
 }
 
-Object observer_new_call(Scope *s, Object operator, Object args, Object kwargs) {
+Object writer_new_call(Scope *s, Object operator, Object args, Object kwargs) {
     if (CALL(s, bound.current_fake_mode, bound.fake) != Py_None) return NULL;
     Object tensors = LIST(s), scalars = LIST(s);
     Object key = split(s, all_arguments(s, args, kwargs), tensors, scalars);
@@ -33,9 +33,9 @@ Object observer_new_call(Scope *s, Object operator, Object args, Object kwargs) 
     return s->failed ? NULL : call;
 }
 
-static void place_call(Scope *s, Object session, Object call) {
+static void place_call(Scope *s, Object writer, Object call) {
     Object caller = outer_frame(s, (Object)PyEval_GetFrame() ?: Py_None, 1); /* from `__torch_dispatch__` */
-    Object sites = GET(s, session, "sites"), steps = GET(s, session, "steps");
+    Object sites = GET(s, writer, "_sites"), steps = GET(s, GET(s, writer, "_stepper"), "steps");
     Object site = sites_site_of(s, sites, caller);
     SET(s, call, "site", site);
     if (GET_TRUTH(s, steps, "end_is_due") && GET_INTEGER(s, site, "phase") != PHASE_OPTIMIZER &&
@@ -45,14 +45,14 @@ static void place_call(Scope *s, Object session, Object call) {
     if (depth != Py_None) METHOD(s, "inside_outermost_module", steps, outer_frame(s, caller, integer(s, depth)));
     depth = GET(s, site, "module_depth");
     Object module_id = boxed(s, NO_TEXT);
-    if (depth != Py_None) module_id = METHOD(s, "module_of", sites, outer_frame(s, caller, integer(s, depth)), site);
+    if (depth != Py_None)
+        module_id = METHOD(s, "name_in", GET(s, writer, "_modules"), outer_frame(s, caller, integer(s, depth)), site);
     SET(s, call, "module_id", module_id);
 }
 
-void observer_before(Scope *s, Object observer, Object call) {
-    Object session = GET(s, observer, "_session");
-    place_call(s, session, call);
-    Object values = GET(s, session, "values"), tensors = GET(s, call, "tensors"), form = GET(s, call, "form");
+void writer_begin(Scope *s, Object writer, Object call) {
+    place_call(s, writer, call);
+    Object values = GET(s, writer, "_values"), tensors = GET(s, call, "tensors"), form = GET(s, call, "form");
     Object access = GET(s, form, "access"), inputs = LIST(s);
     for (Py_ssize_t place = 0; place < length(s, tensors); place++) {
         bool measure = integer(s, item(s, access, place)) & OPERAND_READ;
@@ -60,5 +60,5 @@ void observer_before(Scope *s, Object observer, Object call) {
     }
     SET(s, call, "inputs", inputs);
     bool writes = GET_TRUTH(s, form, "written");
-    SET(s, call, "originals", writes ? evidence_copy_originals(s, GET(s, session, "evidence"), call) : Py_None);
+    SET(s, call, "originals", writes ? evidence_copy_originals(s, GET(s, writer, "_evidence"), call) : Py_None);
 }

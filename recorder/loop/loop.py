@@ -1,0 +1,92 @@
+"""The one owner of the patches and hooks on a training loop. It tells its listeners, in their order, what happens."""
+
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from recorder.internals.patches import Patches
+from recorder.internals.private import is_tracing, never_compiled
+from recorder.loop.listener import Backward, Listener
+from recorder.loop.readouts import patch_readouts
+from recorder.loop.scalers import Scalers
+from recorder.loop.updates import Updates
+from recorder.stacks.sites import PHASE_MARKERS
+from recorder.tracefile.schema import Phase
+
+_autograd: Any = torch.autograd
+
+
+class Loop:
+    """It follows one thread, and those that `is_worker` says work for it, as autograd's own do."""
+
+    def __init__(self, is_worker: Callable[[], bool]) -> None:
+        self._is_worker = is_worker
+        self._thread: int | None = get_ident()
+        self._patches = Patches()
+        self.listeners: list[Listener] = []
+        self.backward_depth = 0  # of nested passes
+        self.scalers = Scalers(self.listeners, self.owns_this_thread)
+        self._updates = Updates(self.listeners, self.owns_this_thread, self.scalers)
+
+    def install(self) -> None:
+        self._thread = get_ident()
+        self._updates.install()
+        self.scalers.patch(self._patches)
+        patch_readouts(self._patches, self.listeners)
+        self._run_engine = _autograd._engine_run_backward  # no public hook sees the roots of every backward pass
+        self._patches.apply(_autograd, "_engine_run_backward", self._run_backward)
+
+    def remove(self) -> None:
+        """Called from inside an update, it needs another call."""
+        self._updates.remove()
+        self._patches.undo()
+
+    def close(self) -> None:
+        """Silences the hooks that are still running."""
+        self._thread = None
+
+    def owns_this_thread(self) -> bool:
+        return get_ident() == self._thread
+
+    def begin_step(self) -> None:
+        for listener in self.listeners:
+            listener.begin_step()
+
+    def end_step(self) -> bool:
+        verdicts = [listener.end_step() for listener in self.listeners]
+        return any(verdicts)
+
+    def harm_met(self, news: str) -> None:
+        for listener in self.listeners:
+            listener.harm_met(news)
+
+    def leave(self) -> None:
+        for listener in self.listeners:
+            listener.leave()
+
+    @never_compiled
+    def _run_backward(self, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self.owns_this_thread() or self._is_worker()) or is_tracing():
+            return self._run_engine(t_outputs, *args, **kwargs)
+        depth, creates_graph = self.backward_depth, kwargs.get("create_graph", args[2:3] == (True,))
+        backward = Backward(t_outputs, depth > 0, bool(kwargs.get("accumulate_grad")), creates_graph)
+        try:
+            for listener in self.listeners:
+                listener.before_backward(backward)
+            self.backward_depth = depth + 1
+            backward.result = self._run_engine(t_outputs, *args, **kwargs)
+            backward.has_finished = True
+            return backward.result
+        except Exception as error:
+            for listener in self.listeners:
+                listener.backward_raised(error)
+            raise
+        finally:
+            self.backward_depth = depth
+            for listener in self.listeners:
+                listener.after_backward(backward)
+
+
+PHASE_MARKERS[Loop._run_backward.__code__] = Phase.BACKWARD
