@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
+from recorder.rules.facts import Facts
+from recorder.rules.ops import facts_of, key_of
 from recorder.tracefile.schema import Kind, MarkFlag, OperandFlag, OpFlag, Role, ValueFlag
 
 PhaseName = Literal["forward", "backward", "optimizer", "input"]
@@ -137,7 +140,16 @@ class Operator:
     @property
     def family(self) -> str:
         """`div`, for `aten.div_.Tensor` and `aten._foreach_div.List` too."""
-        return self.short_name.rpartition(".")[2].removeprefix("_foreach_").strip("_")
+        return self.key.rpartition(".")[2]
+
+    @cached_property
+    def key(self) -> str:
+        """`aten.div`: the family with its namespace, by which the op table knows it."""
+        return key_of(self.name)
+
+    @cached_property
+    def facts(self) -> Facts:
+        return facts_of(self.key)
 
 
 @dataclass(frozen=True)

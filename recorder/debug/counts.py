@@ -21,8 +21,9 @@ class Counts(NamedTuple):
         return any(self)
 
     @property
-    def kinds(self) -> set[str]:
-        return {kind for kind, number in zip(("nan", "inf", "-inf"), self, strict=True) if number}
+    def kinds(self) -> int:
+        """The bits of `Kind`."""
+        return sum(bool(number) << bit for bit, number in enumerate(self))
 
     @property
     def label(self) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -18,12 +17,10 @@ from recorder.internals.dispatch import run_with_keys, with_numbers_as_tensors
 from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import unwrapped
+from recorder.rules.masks import may_be_mask
 from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import OperandFlag
 from recorder.tracefile.strings import Strings
-
-# After their first result, these return work space for their own backward, which may hold anything.
-_RETURNS_WORK_SPACE = re.compile(r"(?!.*backward).*(ctc_loss|attention|rnn|batch_norm).*")
 
 
 class Content(Enum):
@@ -110,7 +107,7 @@ class Inspector:
         return operands
 
     def _meet_outsider(self, operator: Operator, tensor: torch.Tensor, counts: Counts) -> Content:
-        name, could_be_mask = places.name_of(tensor), counts.kinds == {"-inf"}
+        name, could_be_mask = places.name_of(tensor), may_be_mask(counts.kinds)
         verdict = "held -inf already, perhaps as a mask" if could_be_mask else "was broken already"
         self._reports.mention(
             f"--> {name} {verdict}, before `{operator.name}` read it: {counts.describe(tensor)}\n"
@@ -127,7 +124,7 @@ class Inspector:
             for tensor in _tensors(argument)
         ]
         returned = _tensors(result)
-        if operator.allocates or operator.is_collective or _RETURNS_WORK_SPACE.fullmatch(operator.family):
+        if operator.allocates or operator.is_collective or operator.facts.work_space:
             first = 0 if operator.allocates or operator.is_collective else 1
             for tensor in returned[first:]:
                 self._contents[_storage(tensor)] = Content.UNWRITTEN

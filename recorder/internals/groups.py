@@ -9,7 +9,6 @@ import torch.distributed as dist
 _CALLS_PER_PART = 1 << 24
 # Only NCCL counts collectives apart from sends and receives, which not every rank of a group makes.
 BACKENDS_THAT_COUNT = {"nccl"}
-_SENDS, _RECEIVES = ("send", "isend"), ("recv", "irecv", "recv_any_source")
 
 
 def group_of(given: dict[str, Any]) -> Any:
@@ -28,7 +27,7 @@ class Sequences:
         self._counts: Counter[str] = Counter()
         self._unsure: set[str] = set()  # groups in which this rank has received from an unknown sender
 
-    def next(self, family: str, given: dict[str, Any], device: torch.device, part: int) -> list[dict[str, Any]]:
+    def next(self, role: str | None, given: dict[str, Any], device: torch.device, part: int) -> list[dict[str, Any]]:
         """The notes of a call that is about to be made: one, or one for each message of a batch."""
         if part != self._part:
             self._part, self._counts, self._unsure = part, Counter(), set()
@@ -37,21 +36,24 @@ class Sequences:
         backend = group._get_backend(device)
         # Groups that one `split_group` call makes can share a name, and each device type has its own backend.
         name = f"{group.group_name}@{ranks[0]}/{device.type}"
-        if family == "batch_p2p_ops":
-            messages = zip(given["op_list"], given["peer_list"], given["tag_list"], strict=True)
+        if role == "batch":
+            sends = ["recv" not in kind for kind in given["op_list"]]
+            messages = zip(sends, given["peer_list"], given["tag_list"], strict=True)
             return [self._message(name, ranks, group.rank(), *message) for message in messages]
-        if family in _SENDS or family in _RECEIVES:
+        if role in ("send", "receive"):
             peer = given.get("dst", given.get("src"))
-            return [self._message(name, ranks, group.rank(), family, peer, given["tag"])]
+            return [self._message(name, ranks, group.rank(), role == "send", peer, given["tag"])]
         if backend.name() in BACKENDS_THAT_COUNT:
             return [{"group": name, "ranks": ranks, "sequence": backend._get_sequence_number_for_group()}]
         return [self._counted(name, ranks)]
 
-    def _message(self, name: str, ranks: list[int], own: int, kind: str, peer: int | None, tag: int) -> dict[str, Any]:
-        if peer is None or (kind in _RECEIVES and name in self._unsure):
+    def _message(
+        self, name: str, ranks: list[int], own: int, sends: bool, peer: int | None, tag: int
+    ) -> dict[str, Any]:
+        if peer is None or (not sends and name in self._unsure):
             self._unsure.add(name)  # no send has this name: better unmatched than matched with the wrong one
             return self._counted(f"{name} ?>{ranks[own]}", ranks)
-        pair = [ranks[own], ranks[peer]] if kind in _SENDS else [ranks[peer], ranks[own]]
+        pair = [ranks[own], ranks[peer]] if sends else [ranks[peer], ranks[own]]
         return self._counted(f"{name} {pair[0]}>{pair[1]} tag {tag}", pair)
 
     def _counted(self, name: str, ranks: list[int]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
-from recorder.rules import ops
+from recorder.rules.facts import Facts
 
 
 class Origin(str, Enum):
@@ -32,7 +32,7 @@ class Standing(NamedTuple):
 class Act(NamedTuple):
     """One op, as it bears on one of its results."""
 
-    family: str
+    facts: Facts
     is_pointwise: bool
     only_moves: bool
     numel: int
@@ -60,11 +60,6 @@ def from_python(*, is_nan: bool, is_constant: bool, is_padding: bool) -> Standin
     return Standing(Origin.INPUT if is_nan and not (is_constant or is_padding) else Origin.LITERAL, is_nan)
 
 
-def is_finite_mask(lowest: float, largest_of_dtype: float) -> bool:
-    """Whether a tensor with this minimum holds `finfo(dtype).min` or the like."""
-    return lowest <= -largest_of_dtype / 2
-
-
 def born(act: Act, *, is_nan: bool) -> Standing:
     origin = _origin(act, is_nan)
     return passed(Standing(origin, is_nan, in_model=act.is_models and origin is Origin.FAULT), act, numel=act.numel)
@@ -73,16 +68,16 @@ def born(act: Act, *, is_nan: bool) -> Standing:
 def passed(standing: Standing, act: Act, numel: int) -> Standing:
     """The standing in an op's result of what was in an operand of `numel` elements."""
     origin, mixes = standing.origin, not (act.is_pointwise or act.only_moves)
-    if origin is Origin.LOADED and (act.family not in ops.COPIES if standing.is_nan else mixes):
+    if origin is Origin.LOADED and (not act.facts.copies if standing.is_nan else mixes):
         origin = Origin.INPUT
     spreads = origin is Origin.STATISTIC and _spreads(act, numel)
-    is_summed = origin is Origin.EXACT and act.is_models and (act.family in ops.SUMS or ops.is_loss(act.family))
+    is_summed = origin is Origin.EXACT and act.is_models and (act.facts.sums or act.facts.is_loss)
     origin = Origin.FAULT if spreads or is_summed else origin
     # A missing label that is subtracted from a prediction is still only a missing label.
     is_data = origin in (Origin.LITERAL, Origin.LOADED, Origin.INPUT)
     enters_model = act.is_models and not act.only_moves and (mixes or act.applies_weights or not is_data)
     is_term = act.on_trained_line and (act.numel == 1 or origin is Origin.STATISTIC)
-    enters_loss = act.is_models and (is_term or ops.is_loss(act.family))
+    enters_loss = act.is_models and (is_term or act.facts.is_loss)
     return Standing(origin, standing.is_nan, standing.in_model or enters_model, standing.in_loss or enters_loss)
 
 
@@ -95,22 +90,22 @@ def _origin(act: Act, is_nan: bool) -> Origin:
     if act.is_expected:
         return Origin.EXPECTED
     if act.takes_nan if is_nan else act.takes_inf:
-        is_padding = act.only_moves or act.family in ops.FILLS_NEW
+        is_padding = act.only_moves or act.facts.fills_new
         return from_python(is_nan=is_nan, is_constant=act.spells_nan, is_padding=is_padding).origin
     if act.is_scaled:
         return Origin.SCALED
     if _is_statistic(act, is_nan):
         return Origin.STATISTIC
-    return Origin.EXACT if not is_nan and (act.family in ops.LOGARITHMS or act.adds_masks) else Origin.FAULT
+    return Origin.EXACT if not is_nan and (act.facts.logarithm or act.adds_masks) else Origin.FAULT
 
 
 def _is_statistic(act: Act, is_nan: bool) -> bool:
-    if act.narrowest == 0 or (act.family in ops.SPREADS and is_nan):
+    if act.narrowest == 0 or (act.facts.spread and is_nan):
         return True
-    divides = act.family in ops.DIVISIONS
+    divides = act.facts.ratio
     if act.numel == 1:  # also a PSNR, or a perplexity or a gradient's norm that overflows
         return divides or not (is_nan or act.in_module)
     if act.long_dims > 1 or act.in_module or act.narrowest < act.numel:
         return False
     # One figure for each class or sample: a ratio to a count, or decibels.
-    return (divides and not (is_nan and act.divides_by_models)) or (act.family == "log10" and not is_nan)
+    return (divides and not (is_nan and act.divides_by_models)) or (act.facts.decibels and not is_nan)

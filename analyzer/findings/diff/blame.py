@@ -13,8 +13,6 @@ from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import NO_ROW
 
 _MOST_OPS = 400  # of a rewritten stretch, nearest to its end first
-_ALIASES = frozenset({"detach", "alias"})
-_RESHAPES = frozenset({"view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze"})
 OpPair = tuple[Op | None, Op | None]
 
 
@@ -26,7 +24,7 @@ def passage(trace: Trace, value: Value | None) -> list[Op]:
         if step.producers[value.index] == NO_ROW:
             break
         op = step.op(int(step.producers[value.index]))
-        if not traits_of(op.operator) & (Trait.IDLE | Trait.COPIES) or not op.inputs:
+        if not traits_of(op.operator) & (Trait.IDLE | Trait.DUPLICATES) or not op.inputs:
             break
         ops.append(op)
         value = op.inputs[0]
@@ -35,9 +33,9 @@ def passage(trace: Trace, value: Value | None) -> list[Op]:
 
 def other_views(ours: list[Op], theirs: list[Op], values: tuple[Value | None, Value | None]) -> OpPair:
     """The first views that pick or order the elements differently; failing that, the first that shape them so."""
-    for passed_over in (_RESHAPES | _ALIASES, _ALIASES):
+    for passed_over in (("reshape", "alias"), ("alias",)):
         left, right = (
-            [op for op in ops if not traits_of(op.operator) & Trait.COPIES and op.operator.family not in passed_over]
+            [op for op in ops if not op.operator.facts.duplicates and op.operator.facts.view not in passed_over]
             for ops in (ours, theirs)
         )
         for a, b in zip_longest(left, right):
@@ -58,7 +56,7 @@ def _piece(op: Op, ops: list[Op], end: Value | None) -> int:
 def user_detach(block: Block, reader: Op, value: Value | None) -> Op | None:
     """The last `detach` of a value before an op read it."""
     ops = block.rows.trace.step(value.step).consumers(value.index) if value else []
-    return next((op for op in reversed(ops) if op.operator.family == "detach" and op.index < reader.index), None)
+    return next((op for op in reversed(ops) if op.operator.key == "aten.detach" and op.index < reader.index), None)
 
 
 class Stretch:

@@ -67,9 +67,9 @@ class Block:
         copied, copy = self.first_read(ops), self.first_write(ops)
         eps = self.values.eps
         keeps_numbers = (eps[copy] > 0) | (self.values.dtype[copy] == self.values.dtype[copied])
-        copies = (self.traits & int(Trait.COPIES) != 0) & keeps_numbers & (copied >= 0) & (copied != copy)
+        copies = (self.traits & int(Trait.DUPLICATES) != 0) & keeps_numbers & (copied >= 0) & (copied != copy)
         self.computes = (self.traits & int(Trait.IDLE) == 0) & ~copies & ((copied >= 0) | (copy >= 0))
-        self.computes &= (self.traits & int(Trait.COPIES) == 0) | ~keeps_numbers & (copy >= 0)
+        self.computes &= (self.traits & int(Trait.DUPLICATES) == 0) | ~keeps_numbers & (copy >= 0)
 
         copy_of = np.full(len(eps), -1, np.int32)
         copy_of[copy[copies]] = copied[copies]
@@ -115,7 +115,7 @@ class Block:
         size = group_max(self.values.rms(reads), starts)
         ops = np.flatnonzero(self.traits & int(Trait.REDUCES))
         terms = self.values.numel[self.first_read(ops)] / self.values.numel[self.first_write(ops)].clip(min=1)
-        averages = mapped(self.operator[ops], lambda one: self.texts.operator(one).family == "mean", bool)
+        averages = mapped(self.operator[ops], lambda one: self.texts.operator(one).key == "aten.mean", bool)
         size[ops] *= terms.clip(min=1) ** np.where(averages, -0.5, 0.5)
         return size
 

@@ -234,7 +234,7 @@ def _same_contents(a: Value | None, b: Value | None) -> bool:
 
 
 def _narrows(op: Op) -> bool:
-    is_copy = bool(traits_of(op.operator) & Trait.COPIES and op.outputs)
+    is_copy = bool(traits_of(op.operator) & Trait.DUPLICATES and op.outputs)
     return is_copy and op.outputs[0].layout.itemsize < op.inputs[0].layout.itemsize
 
 

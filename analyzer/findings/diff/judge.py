@@ -200,7 +200,7 @@ class Judge:
         error = max((self._error_of(side, value) for value in reads), default=0.0)
         if error and (traits & Trait.JUMPS or not block.values.eps[made]):
             error = math.sqrt(error)  # about this share of the elements flips
-        if not traits & Trait.MOVES:
+        if not traits & Trait.EXACT:
             own = ROUNDING_RMS * float(block.path_eps[[*reads, made]].max())
             error = math.hypot(error, own) * float(growth(block, op, block.values.rms(made)))
         self.pairing.error[side][made] = min(error, 1.0)

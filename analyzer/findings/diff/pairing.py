@@ -196,13 +196,13 @@ class Pairing:
         traits = a.traits[ops]
         outputs.eps = np.maximum(outputs.eps, inputs.per_pair(inputs.eps)[pair])
         if tf32:
-            outputs.eps = np.where(traits & int(Trait.MATRIX), outputs.eps.clip(min=HALF.eps), outputs.eps)
+            outputs.eps = np.where(traits & int(Trait.TF32), outputs.eps.clip(min=HALF.eps), outputs.eps)
         error = inputs.per_pair(self.input_error)[pair]
         unseen = (a.values.row[outputs.a] < 0) | (b.values.row[outputs.b] < 0)  # as a collective's result is
         self.error[0][outputs.a[unseen]] = self.error[1][outputs.b[unseen]] = error[unseen]
         bound = self.close_bound(np.arange(len(pair)), error)
         wide = _SAME_KERNEL_GAIN * (error + outputs.eps) * shrinkage(a, ops, outputs.scale)
-        unstable = (traits & int(Trait.JUMPS | Trait.POLES) != 0) | (a.values.eps[outputs.a] == 0)
+        unstable = (traits & int(Trait.JUMPS | Trait.STEEP) != 0) | (a.values.eps[outputs.a] == 0)
         inexact = (error > 0) | (a.values.dtype[outputs.a] != b.values.dtype[outputs.b])
         wide = np.where(unstable & inexact, 2.0, wide)
         # Inputs that could only be compared without their order may be transposed, which only the result shows.

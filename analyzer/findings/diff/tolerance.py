@@ -8,6 +8,7 @@ from analyzer.findings.diff.arrays import Array
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait
 from analyzer.reading.dtypes import FLOAT_LIMITS
+from recorder.rules.masks import SMALLEST_MASK
 
 GAIN = 4.0  # covers the scatter of a distance that is estimated from four projections
 GROSS = 0.05  # a rewrite's intermediate values differ by more than this; a changed constant may differ by less
@@ -15,7 +16,6 @@ ROUNDING_RMS = 0.4  # the rms error of one rounding, in units of eps, with a mar
 HALF = FLOAT_LIMITS["float16"]
 _SINGLE_EPS = FLOAT_LIMITS["float32"].eps
 _MOST_GROWTH = 1e3
-_MASK_SIZE = 1e4
 
 
 @dataclass(frozen=True)
@@ -56,5 +56,5 @@ def growth(block: Block, ops: Array, scale: Array) -> Array:
     """The factor by which each op multiplies the relative error of its inputs; `scale` is its result's rms."""
     traits, size = block.traits[ops], block.term_size[ops]
     cancelled = np.where(traits & int(Trait.CANCELS), shrinkage(block, ops, scale).clip(max=_MOST_GROWTH), 1.0)
-    exponent = np.where(size < _MASK_SIZE, size.clip(1.0, 30.0), 3.0)  # a mask hides how large the other scores are
+    exponent = np.where(size < SMALLEST_MASK, size.clip(1.0, 30.0), 3.0)  # a mask hides how large the other scores are
     return np.where(traits & int(Trait.EXPONENTIAL), exponent, cancelled)

@@ -3,54 +3,28 @@
 import math
 from collections.abc import Callable
 
-from analyzer.findings.first_bad.answer import Cause
 from analyzer.findings.first_bad.kernels import kernel_cause
-from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS
-from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF
 from analyzer.findings.first_bad.witness import BadElement
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.words import number
-from recorder.rules.ops import LOGARITHMS, SPREADS
+from recorder.rules.facts import Cause
 
-_DOMAINS = {
-    "sqrt": (0, math.inf),
-    "rsqrt": (0, math.inf),
-    "acos": (-1, 1),
-    "asin": (-1, 1),
-    "atanh": (-1, 1),
-    "erfinv": (-1, 1),
-    "acosh": (1, math.inf),
-    "logit": (0, 1),
-}
-_POLES_AT_ENDS = ("atanh", "erfinv", "logit")
-_MEANS = frozenset(
-    "mean nanmean mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy median"
-    " binary_cross_entropy_with_logits nll_loss_forward".split()
-)
-_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-_CASTS = ("to_copy", "copy", "to")
-# These have no pole: from finite operands, they give an inf only by overflowing.
-_NO_POLES = frozenset(
-    "add sub rsub mul lerp addcmul exp exp2 expm1 sinh cosh square sum nansum mean cumsum prod cumprod mm bmm addmm"
-    " baddbmm mv addmv dot linear matmul convolution convolution_backward norm linalg_vector_norm mse_loss"
-    " mse_loss_backward smooth_l1_loss huber_loss var std var_mean std_mean index_put index_add scatter_add"
-    " embedding_dense_backward native_dropout tanh_backward sigmoid_backward gelu_backward silu_backward softplus"
-    " softmax_backward_data log_softmax log_softmax_backward_data nll_loss_forward cdist_forward euclidean_dist"
-    " linalg_matrix_exp amp_foreach_non_finite_check_and_unscale".split()
-)
+
+def _from_table(element: BadElement) -> Cause | None:
+    for arguments, test, cause in element.facts.fails:
+        operands = [element.numbers[name] for name in arguments.split() if name in element.numbers]
+        if len(operands) == len(arguments.split()) and test(*operands):
+            return cause._replace(explanation=cause.explanation.format(*map(number, operands), op=element.family))
+    return None
 
 
 def _division(element: BadElement) -> Cause | None:
-    family = element.family
-    if family in ("div", "true_divide", "floor_divide", "fmod", "remainder"):
-        top, name = element.number("self"), "other" if "other" in element.op.arguments else "scalar"
-    elif family == "addcdiv":
-        top, name = element.number("tensor1"), "tensor2"
-    elif family in ("reciprocal", "rsqrt") or (family == "pow" and (element.number("exponent") or 0) < 0):
-        top, name = 1.0, "self"
-    else:
+    inverts = element.facts.is_power and (element.number("exponent") or 0) < 0
+    if not (names := (None, "self") if inverts else element.facts.divides):
         return None
+    top = element.number(names[0]) if names[0] else 1.0
+    name = names[1] if names[1] in element.op.arguments else "scalar"
     bottom = element.number(name)
     if bottom is not None and top is not None and math.isinf(top) and math.isinf(bottom):
         return Cause("inf-over-inf", "inf / inf", "keep the inf out of this division")
@@ -66,54 +40,19 @@ def _division(element: BadElement) -> Cause | None:
     return Cause("division-by-zero", "division by 0", remedy, zero=name)
 
 
-def _logarithm(element: BadElement) -> Cause | None:
-    name = "other" if element.family == "xlogy" else "self"
-    operand = element.number(name)
-    if element.family not in LOGARITHMS | {"xlogy"} or operand is None:
-        return None
-    operand += element.family == "log1p"
-    if operand == 0:
-        remedy = "clamp the operand above 0, or use a fused form: `log_softmax`, `logsigmoid`, a loss `_with_logits`"
-        return Cause("log-of-zero", "log of 0", remedy, zero=name)
-    if operand < 0:
-        remedy = "make the operand positive first, or clamp it"
-        if element.family == "xlogy" and element.values.get("self") == element.values.get("other"):
-            remedy = "p * log(p) needs probabilities; if `kl_div` is given log-probabilities, pass `log_target=True`"
-        return Cause("log-of-negative", "log of a negative number", remedy)
-    return None
-
-
-def _domain(element: BadElement) -> Cause | None:
-    operand, exponent = element.number("self"), element.number("exponent")
-    if operand is None:
-        return None
-    if element.family == "pow" and operand < 0 and exponent is not None and exponent % 1:
-        remedy = "clamp the base at a small positive number, or raise its `abs()` and restore the sign"
-        return Cause("out-of-domain", "a negative number to a fractional power", remedy)
-    low, high = _DOMAINS.get(element.family, (-math.inf, math.inf))
-    if operand < low or operand > high or (element.family in _POLES_AT_ENDS and operand in (low, high)):
-        bounds = f"above {low}" if math.isinf(high) else f"inside ({low}, {high})"
-        return Cause(
-            "out-of-domain",
-            f"{number(operand)} is outside the domain of {element.family}",
-            f"clamp the operand to just {bounds}",
-        )
-    return None
-
-
 def _infinities(element: BadElement) -> Cause | None:
     operands = list(element.numbers.values())
     infinite = sum(map(math.isinf, operands))
     if element.kind != NAN:
         return None
-    if element.family in ("mul", "addcmul") and infinite and 0 in operands:
+    if element.facts.multiplies and infinite and 0 in operands:
         zero = next(name for name, operand in element.numbers.items() if operand == 0)
         remedy = "select with `masked_fill` or `torch.where` instead of multiplying"
         return Cause("zero-times-inf", "0 * inf", remedy, zero=zero)
-    if (element.family in ("add", "sub", "rsub", "lerp") and infinite > 1) or _cancels_infs(element):
+    if (element.facts.adds and infinite > 1) or _cancels_infs(element):
         remedy = "use a large finite number in place of the inf, or mask after this op"
         return Cause("inf-minus-inf", "inf - inf", remedy)
-    if element.family in MATRIX_PRODUCTS and any(row["pos_inf"] or row["neg_inf"] for row in element.slices.values()):
+    if element.facts.matmul and any(row["pos_inf"] or row["neg_inf"] for row in element.slices.values()):
         remedy = "replace the inf before this op; a max over a fully masked row leaves one, for example"
         return Cause("inf-in-product", "an inf in a matrix product gives inf - inf or 0 * inf", remedy)
     return None
@@ -121,9 +60,9 @@ def _infinities(element: BadElement) -> Cause | None:
 
 def _cancels_infs(element: BadElement) -> bool:
     kinds = {name: value.kinds for name, value in element.values.items()}
-    if element.family in _DISTANCES:
+    if element.facts.distance:
         return bool(kinds.get("self", 0) & kinds.get("target", 0) & INF)
-    if element.family not in ("sum", "mean"):
+    if not element.facts.adds_row:
         return False
     row = element.slices.get("self")
     return bool(row["pos_inf"] and row["neg_inf"]) if row else kinds.get("self") == INF
@@ -136,7 +75,7 @@ def fully_masked_row() -> Cause:
 
 def _softmax(element: BadElement) -> Cause | None:
     row = element.slices.get("self")
-    if element.family not in SOFTMAX or row is None:
+    if not element.facts.softmax or row is None:
         return None
     if row["neg_inf"] == row["numel"]:
         return fully_masked_row()
@@ -151,15 +90,15 @@ def _too_few(element: BadElement) -> Cause | None:
     operand = element.values.get("self")
     if operand is None or element.kind != NAN:
         return None
-    weight = element.op.outputs[-1].summary if "nll_loss" in element.family else None
-    if (element.family in _MEANS and not operand.layout.numel) or (weight and weight.max == 0):
+    weight = element.op.outputs[-1].summary if element.facts.picks_targets else None
+    if (element.facts.averages and not operand.layout.numel) or (weight and weight.max == 0):
         what = "every target is ignored, so the mean is over no elements" if weight else "a mean over no elements"
         return Cause(
             "empty-mean", what, "skip this term when nothing is selected, or divide its sum by `count.clamp(min=1)`"
         )
     count = operand.layout.numel // max(element.result.layout.numel, 1)
     correction = element.op.arguments.get("correction")
-    if element.family in SPREADS and count <= (1 if correction is None else correction):
+    if element.facts.spread and count <= (1 if correction is None else correction):
         remedy = "pass `correction=0`, or drop batches this small (`drop_last=True`)"
         return Cause("too-few-elements", f"the unbiased spread of {count} element{'s' * (count != 1)}", remedy)
     return None
@@ -167,7 +106,7 @@ def _too_few(element: BadElement) -> Cause | None:
 
 def _ctc(element: BadElement) -> Cause | None:
     frames, labels = element.op.arguments.get("input_lengths"), element.op.arguments.get("target_lengths")
-    if element.family != "ctc_loss" or not (isinstance(frames, list) and isinstance(labels, list)):
+    if element.facts.kernel != "ctc" or not (isinstance(frames, list) and isinstance(labels, list)):
         return None
     if any(length < needed for length, needed in zip(frames, labels, strict=False)):
         remedy = "drop such samples, or pass `zero_infinity=True`"
@@ -177,11 +116,7 @@ def _ctc(element: BadElement) -> Cause | None:
 
 def _cast(element: BadElement) -> Cause | None:
     operand, limits = element.values.get("src") or element.values.get("self"), FLOAT_LIMITS.get(element.result.dtype)
-    if (
-        element.family not in _CASTS
-        or not (operand and operand.summary and limits)
-        or operand.summary.peak <= limits.max
-    ):
+    if not (element.facts.copies and operand and operand.summary and limits) or operand.summary.peak <= limits.max:
         return None
     explanation = f"a cast from {operand.dtype} to {element.result.dtype}, which ends at {number(limits.max)}"
     return Cause(
@@ -194,7 +129,7 @@ def _cast(element: BadElement) -> Cause | None:
 
 def _adds_to_lowest(element: BadElement) -> bool:
     limits = FLOAT_LIMITS.get(element.result.dtype)
-    if limits is None or element.family != "add" or element.kind != NEG_INF:
+    if limits is None or element.op.operator.key != "aten.add" or element.kind != NEG_INF:
         return False
     return any(math.isclose(operand, -limits.max, rel_tol=1e-6) for operand in element.numbers.values())
 
@@ -206,24 +141,23 @@ def _overflow(element: BadElement) -> Cause:
         remedy = "`finfo(dtype).min` leaves no room to add to: join the masks as booleans, and use `masked_fill`"
     elif dtype == "float16" or dtype.startswith("float8"):
         remedy = "compute this in float32 or bfloat16, or scale its operands down"
-    elif element.family in ("exp", "expm1", "exp2", "prod", "cumprod"):
-        remedy = "clamp the operand, or stay in log space (`logsumexp`, `softplus`, a sum of logs)"
+    elif element.facts.overflow_remedy:
+        remedy = element.facts.overflow_remedy
     else:
         remedy = "find why the operands are this large: check the learning rate, the scale of the inputs and clipping"
     return Cause("overflow", f"overflow of {dtype}{limit}", remedy, huge=True)
 
 
 def _plain_overflow(element: BadElement) -> Cause | None:
-    is_power = element.family == "pow" and (element.number("self") or (element.number("exponent") or 0) > 0)
-    has_no_pole = element.family in _NO_POLES or is_power or "collective" in element.op.operator.traits
-    is_finite = element.operands_are_finite or element.family in ("addmm", "baddbmm")
+    is_power = element.facts.is_power and (element.number("self") or (element.number("exponent") or 0) > 0)
+    has_no_pole = element.facts.no_pole or is_power or "collective" in element.op.operator.traits
+    is_finite = element.operands_are_finite or element.facts.has_addend
     return _overflow(element) if has_no_pole and is_finite and element.kind & INF else None
 
 
 _RULES: tuple[Callable[[BadElement], Cause | None], ...] = (
-    _domain,
+    _from_table,
     _division,
-    _logarithm,
     _infinities,
     _softmax,
     _too_few,

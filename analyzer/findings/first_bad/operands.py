@@ -22,8 +22,6 @@ from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_IN
 from analyzer.reading.model import Op, kind_of
 from analyzer.reading.step import Step
 
-SOFTMAX = frozenset({"softmax", "safe_softmax", "log_softmax", "masked_softmax"})
-_KEEPS_SIGN = frozenset("sum nansum mean cumsum logsumexp logcumsumexp amax amin max min log_softmax".split())
 _WORKSPACES = ("log_alpha",)  # holds -inf by design, and unwritten memory
 _OPTIONS = frozenset({"p", "ord", "nan", "posinf", "neginf", "beta", "threshold"})  # an inf here is no operand
 
@@ -76,10 +74,10 @@ def explain(step: Step, op: Op, output: int, kind: int, mask: Mask, above: float
 def _candidate_kinds(op: Op, kind: int) -> list[int]:
     """The operand kinds that can give `kind`, in groups; a later group explains only what the earlier ones leave."""
     if kind == NAN:
-        return [NAN, POS_INF, NEG_INF, LARGE] if op.operator.family in SOFTMAX else [NAN, INF, LARGE]
+        return [NAN, POS_INF, NEG_INF, LARGE] if op.operator.facts.softmax else [NAN, INF, LARGE]
     if kind == LARGE:
         return [LARGE, INF]
-    return [kind if op.operator.family in _KEEPS_SIGN else INF, LARGE]
+    return [kind if op.operator.facts.keeps_sign else INF, LARGE]
 
 
 def _explain_by_elements(step: Step, op: Op, output: int, kind: int, mask: Mask, held: dict[int, int]) -> Explanation:
@@ -91,7 +89,7 @@ def _explain_by_elements(step: Step, op: Op, output: int, kind: int, mask: Mask,
         unexplained: Mask = remaining
         is_explained = False
         for place, kinds in held.items():
-            is_addend = op.operator.family in ("addmm", "baddbmm") and argument_name(op, place) == "self"
+            is_addend = op.operator.facts.has_addend and argument_name(op, place) == "self"
             for operand_kind in each_kind(kinds & group & (kind | LARGE if is_addend and kind & INF else group)):
                 relation = link(op, place, output, kind)
                 read = relation.back(remaining) if relation else picked_by_targets(step, op, place, remaining)

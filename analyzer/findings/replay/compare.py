@@ -20,7 +20,7 @@ def counts_text(counts: Sequence[int]) -> str:
 
 def judged_outputs(op: Op) -> Sequence[Value]:
     """CTC's second output is a table for its backward that holds -inf by design and is partly never written."""
-    return op.outputs[:1] if op.operator.family == "ctc_loss" else op.outputs
+    return op.outputs[:1] if op.operator.facts.kernel == "ctc" else op.outputs
 
 
 def compare(recipe: Recipe, results: Sequence[Result]) -> tuple[bool | None, str]:

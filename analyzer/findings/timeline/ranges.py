@@ -13,10 +13,10 @@ from analyzer.reading.model import own_frame
 from analyzer.reading.step import Step
 from analyzer.reading.trace import Trace
 from analyzer.words import place
+from recorder.rules.masks import SMALLEST_MASK
 from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, Phase
 
 _FLOAT16 = FLOAT_LIMITS["float16"]
-_SMALLEST_MASK = 1e4  # the smallest constant in common use as a stand-in for inf
 _MASK_TOLERANCE = 0.01  # a mask is added to scores, which shift it a little
 
 
@@ -57,7 +57,7 @@ class _Outputs:
         """The magnitudes, with 0 for a mask: a large constant written in the code, or the dtype's very limit."""
         magnitudes = np.abs(ends)
         literals = np.unique(np.abs(self.step.column("scalars", "number")))
-        literals = literals[(literals >= _SMALLEST_MASK) & np.isfinite(literals)]
+        literals = literals[(literals >= SMALLEST_MASK) & np.isfinite(literals)]
         slack = np.where(ends < 0, _MASK_TOLERANCE, 0.0)
         next_literal = np.append(literals, np.inf)[literals.searchsorted(magnitudes * (1 - slack))]
         is_mask = (next_literal * (1 - slack) <= magnitudes) | (ends == -self.limits)
@@ -73,15 +73,12 @@ class _Outputs:
 def _by_products(step: Step) -> NDArray[np.bool_]:
     """The operand rows that are no activations: the seed of `backward`, a norm's 1 / std, a loss's total weight."""
     operators, of_op = np.unique(step.column("ops", "operator"), return_inverse=True)
-    kept = np.array([_outputs_kept(step.texts.operator(each).family) for each in operators.tolist()])[of_op]
+    counts = (step.texts.operator(each).facts.activations for each in operators.tolist())
+    kept = np.array([np.inf if count is None else count for count in counts])[of_op]
     end = step.operand_starts[:-1] + step.column("ops", "inputs") + kept
     forward = step.column("ops", "phase") == Phase.FORWARD
     rows: NDArray[np.bool_] = forward[step.operand_ops] & (np.arange(step.rows("operands")) >= end[step.operand_ops])
     return rows
-
-
-def _outputs_kept(family: str) -> float:
-    return 0 if family == "ones_like" else 1 if "_norm" in family or family.startswith("nll_loss") else np.inf
 
 
 class Ranges:
