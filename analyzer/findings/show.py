@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from analyzer.dataflow.index import data_of, dataflow, producer
 from analyzer.errors import AnalysisError
 from analyzer.reading.model import Op, Value
 from analyzer.reading.run import Run
@@ -107,17 +108,9 @@ def _name(step: Step, value: Value) -> str | None:
         f"{mark.name}.grad" if mark.role == Role.GRADIENT else mark.name for mark in map(step.mark, rows) if mark.name
     )
     given = (note.facts["name"] for note in step.notes("name") if note.facts["value"] == value.index)
-    sharing = np.flatnonzero((step.column("values", "storage") == value.storage) & (step.column("values", "name") != 0))
-    bases = (f"{step.value(index).name} (a view)" for index in sharing.tolist())
+    sharing = dataflow(step).values_in(value.storage)
+    bases = (f"{step.value(index).name} (a view)" for index in sharing[step.column("values", "name")[sharing] != 0])
     return next(given, None) or value.name or next(names, None) or next(bases, None)
-
-
-def _rows_with_data(step: Step, value: Value, flag: OperandFlag) -> NDArray[np.bool_]:
-    same = (step.column("values", "storage") == value.storage) & (step.column("values", "version") == value.version)
-    rows: NDArray[np.bool_] = same[step.column("operands", "value")] & (
-        step.column("operands", "flags") & int(flag) != 0
-    )
-    return rows
 
 
 def _producer(trace: Trace, value: Value, before: int) -> Op | None:
@@ -126,18 +119,15 @@ def _producer(trace: Trace, value: Value, before: int) -> Op | None:
     step = trace.step(value.step)
     numbers = trace.step_numbers[: trace.step_numbers.index(step.number) + 1]
     for searched in map(trace.step, reversed(numbers[-_STEPS_SEARCHED:])):
-        writers = searched.operand_ops[
-            _rows_with_data(searched, value, OperandFlag.WRITTEN) & searched.operand_is_output
-        ]
-        if len(writers):
-            return searched.op(int(writers[0]))
-    maker = int(step.producers[value.index])  # as for `empty`, which writes nothing
-    return step.op(maker) if maker != NO_ROW and maker < before else None
+        if (writer := dataflow(searched).writer(data_of(value))) != NO_ROW:
+            return searched.op(writer)
+    maker = producer(step, value)  # as for `empty`, which writes nothing
+    return maker if maker and maker.index < before else None
 
 
 def _consumers(step: Step, value: Value, after: int) -> tuple[Op, ...]:
-    readers = step.operand_ops[_rows_with_data(step, value, OperandFlag.READ) & ~step.operand_is_output]
-    return tuple(map(step.op, np.unique(readers[readers > after]).tolist()))
+    reads = dataflow(step).inputs(value.storage, OperandFlag.READ)
+    return tuple(map(step.op, np.unique(reads.ops[(reads.data == data_of(value)) & (reads.ops > after)]).tolist()))
 
 
 def _samples(value: Value) -> Iterator[tuple[tuple[int, ...], float]]:

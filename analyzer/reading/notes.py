@@ -37,14 +37,17 @@ class Notes:
         for kind in np.unique(kinds).tolist():
             with suppress(KeyError):
                 ids[file.text(kind)].append(kind)
-        self._rows_of_kind = {name: np.flatnonzero(np.isin(kinds, own)) for name, own in ids.items()}
+        self._rows_of_kind = {name: np.flatnonzero(np.isin(kinds, own)).tolist() for name, own in ids.items()}
+        self._by_op: dict[str, dict[int, list[int]]] = {}
         self._by_key: dict[tuple[str, str], dict[int, list[Note]]] = {}
 
     def find(self, kind: str, op: int | None = None) -> list[Note]:
-        rows = self._rows_of_kind.get(kind, np.zeros(0, dtype=np.intp))
-        if op is not None:
-            rows = rows[self._ops[rows] == op]
-        return [self._note(row) for row in rows.tolist()]
+        rows = self._rows_of_kind.get(kind, [])
+        if op is not None and kind not in self._by_op:
+            by_op = self._by_op[kind] = {}
+            for row in rows:
+                by_op.setdefault(self._ops.item(row), []).append(row)
+        return list(map(self._note, rows if op is None else self._by_op[kind].get(op, ())))
 
     def by_key(self, kind: str, key: str) -> dict[int, list[Note]]:
         if (kind, key) not in self._by_key:

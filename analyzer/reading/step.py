@@ -1,12 +1,15 @@
 """One step of a trace: its columns as NumPy arrays, and single rows as objects."""
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzer.reading.model import Mark, Node, Op, PhaseName, Summary, Value
+from analyzer.reading.arrays import Array, Groups, mapped, starts_of
+from analyzer.reading.model import Layout, Mark, Node, Op, Operator, PhaseName, Summary, Value
 from analyzer.reading.notes import Note, Notes
 from analyzer.reading.texts import Texts
 from recorder.tracefile import schema
@@ -14,8 +17,10 @@ from recorder.tracefile.reader import TraceFile
 from recorder.tracefile.schema import NO_ROW, MarkFlag, OperandFlag, OpFlag, Role, StepFlag, ValueFlag
 
 PHASES: tuple[PhaseName, ...] = ("forward", "backward", "optimizer")
-_SUMMARY_FIELDS = schema.SUMMARY.names or ()
-_WHOLE_COLUMN_ROWS = 200_000  # in a longer step, single rows are read from the file instead
+_BLOCK_ROWS = 2048  # single rows are read from the file this many at a time
+_operand_flags, _op_flags, _value_flags = cache(OperandFlag), cache(OpFlag), cache(ValueFlag)  # enums are slow to call
+_PROJECTIONS = slice(-schema.PROJECTIONS - schema.SAMPLES, -schema.SAMPLES)  # of a summary; the samples follow
+_Index = TypeVar("_Index")
 
 
 class Step:
@@ -29,6 +34,7 @@ class Step:
         self.flags = flags
         self._spans = spans
         self._columns: dict[tuple[str, str], NDArray[Any]] = {}
+        self._blocks: dict[tuple[str, int], Array] = {}
         self._values: dict[int, Value] = {}
         self._ops: dict[int, Op] = {}
 
@@ -44,20 +50,32 @@ class Step:
             self._columns[table, name] = self.file.column(table, name, *self._spans[table])
         return self._columns[table, name]
 
-    def _cell(self, table: str, name: str, row: int) -> Any:
-        if self.rows(table) <= _WHOLE_COLUMN_ROWS or (table, name) in self._columns:
-            return self.column(table, name).item(row)
-        start = self._spans[table][0] + row
-        return self.file.column(table, name, start, start + 1).item(0)
+    def tuples(self, table: str, *names: str, rows: Array | slice = slice(None)) -> list[tuple[Any, ...]]:
+        return list(zip(*(self.column(table, name)[rows].tolist() for name in names), strict=True))
+
+    def _row(self, table: str, row: int) -> tuple[Any, ...]:
+        block, place = divmod(row, _BLOCK_ROWS)
+        if (table, block) not in self._blocks:
+            start, dtype = self._spans[table][0] + block * _BLOCK_ROWS, schema.STEP_TABLES[table]
+            stop = min(start + _BLOCK_ROWS, self._spans[table][1])
+            columns = [self.file.column(table, name, start, stop) for name in dtype.names or ()]
+            self._blocks[table, block] = np.asarray(np.rec.fromarrays(columns, dtype=dtype))
+        return tuple(self._blocks[table, block].item(place))
+
+    def ops_where(self, test: Callable[[Operator], bool]) -> NDArray[np.bool_]:
+        return mapped(self.column("ops", "operator"), lambda operator: test(self.texts.operator(operator)), bool)
+
+    def values_where(self, test: Callable[[Layout], bool]) -> NDArray[np.bool_]:
+        return mapped(self.column("values", "layout"), lambda layout: test(self.texts.layout(layout)), bool)
 
     @cached_property
-    def operand_starts(self) -> NDArray[np.int64]:
+    def operand_starts(self) -> NDArray[np.int32]:
         """Op `i` owns the rows `operand_starts[i]:operand_starts[i + 1]` of `operands`, inputs first."""
-        return _starts(self.column("ops", "inputs") + self.column("ops", "outputs"))
+        return starts_of(self.column("ops", "inputs") + self.column("ops", "outputs"))
 
     @cached_property
-    def scalar_starts(self) -> NDArray[np.int64]:
-        return _starts(self.column("ops", "scalars"))
+    def scalar_starts(self) -> NDArray[np.int32]:
+        return starts_of(self.column("ops", "scalars"))
 
     @cached_property
     def operand_ops(self) -> NDArray[np.int32]:
@@ -95,48 +113,23 @@ class Step:
         peaks: NDArray[np.float64] = np.fmax(np.abs(self.summary_column("min")), np.abs(self.summary_column("max")))
         return np.nan_to_num(peaks)
 
-    @cached_property
-    def producers(self) -> NDArray[np.int32]:
-        """For each value, the op that made it (views included), or NO_ROW if an op read it first."""
-        values = self.column("operands", "value")
-        first_row = np.full(self.rows("values"), len(values), dtype=np.int64)
-        np.minimum.at(first_row, values, np.arange(len(values)))
-        made_by = np.append(np.where(self.operand_is_output, self.operand_ops, NO_ROW), NO_ROW)
-        return made_by[first_row].astype(np.int32)
-
     def value(self, index: int) -> Value:
         if index not in self._values:
             self._values[index] = self._build_value(int(index))
         return self._values[index]
 
     def _build_value(self, index: int) -> Value:
-        storage, version, layout, offset, name, flags = (
-            self._cell("values", name, index) for name in ("storage", "version", "layout", "offset", "name", "flags")
-        )
-        row = int(self.summary_rows[index])
-        summary = None if row == NO_ROW else self._build_summary(row)
-        borrowed = row != NO_ROW and self._cell("summaries", "value", row) != index
-        if borrowed and not name:  # `weight.t()` is still the weight
-            name = self._cell("values", "name", self._cell("values", "like", index))
-        ordered = not (borrowed and flags & ValueFlag.REORDERED)
-        return Value(
-            self.number,
-            index,
-            self.texts.name(name),
-            storage,
-            version,
-            offset,
-            self.texts.layout(layout),
-            ValueFlag(flags),
-            summary,
-            ordered,
-        )
-
-    def _build_summary(self, row: int) -> Summary:
-        cells = {name: self._cell("summaries", name, row) for name in _SUMMARY_FIELDS}
-        projections = tuple(cells.pop(f"projection{index}") for index in range(schema.PROJECTIONS))
-        samples = tuple(cells.pop(f"sample{index}") for index in range(schema.SAMPLES))
-        return Summary(**cells, projections=projections, samples=samples)
+        storage, version, layout, offset, like, name, bits = self._row("values", index)
+        summary, ordered, flags = None, True, _value_flags(bits)
+        if (row := self.summary_rows.item(index)) != NO_ROW:
+            owner, *cells = self._row("summaries", row)
+            projections, samples = tuple(cells[_PROJECTIONS]), tuple(cells[_PROJECTIONS.stop :])
+            summary = Summary(*cells[: _PROJECTIONS.start], projections, samples)  # type: ignore[call-arg]
+            if owner != index:
+                name = name or self._row("values", like)[-2]  # `weight.t()` is still the weight
+                ordered = ValueFlag.REORDERED not in flags
+        name, layout = self.texts.name(name), self.texts.layout(layout)
+        return Value(self.number, index, name, storage, version, offset, layout, flags, summary, ordered)
 
     def op(self, index: int) -> Op:
         if index not in self._ops:
@@ -144,30 +137,32 @@ class Step:
         return self._ops[index]
 
     def _build_op(self, index: int) -> Op:
-        operator, arguments, inputs, phase, flags, node = (
-            self._cell("ops", name, index) for name in ("operator", "arguments", "inputs", "phase", "flags", "node")
-        )
-        rows = slice(*self.operand_starts[index : index + 2])
-        values = tuple(self.value(value) for value in self.column("operands", "value")[rows].tolist())
-        operand_flags = tuple(OperandFlag(bits) for bits in self.column("operands", "flags")[rows].tolist())
-        scalars = self.column("scalars", "number")[slice(*self.scalar_starts[index : index + 2])].tolist()
+        operator, arguments, _, _, node, inputs, outputs, _, phase, flags = self._row("ops", index)
+        start = self.operand_starts.item(index)
+        rows = slice(start, start + inputs + outputs)
+        values = tuple(map(self.value, self.column("operands", "value")[rows].tolist()))
+        operand_flags = tuple(map(_operand_flags, self.column("operands", "flags")[rows].tolist()))
         return Op(
             step=self.number,
             index=index,
             rank=self.rank,
             operator=self.texts.operator(operator),
             phase=PHASES[phase],
-            module=self.texts.name(int(self.op_modules[index])),
-            node=None if node == NO_ROW else self.texts.name(self._cell("nodes", "name", node)),
+            module=self.texts.name(self.op_modules.item(index)),
+            node=None if node == NO_ROW else self.texts.name(self._row("nodes", node)[0]),
             node_index=None if node == NO_ROW else node,
-            stack=self.texts.stack(int(self.op_stacks[index])),
-            arguments=self.texts.arguments(arguments, scalars),
+            stack=self.texts.stack(self.op_stacks.item(index)),
+            arguments=self.texts.arguments(arguments, self.scalars(index)),
             inputs=values[:inputs],
             outputs=values[inputs:],
             input_flags=operand_flags[:inputs],
             output_flags=operand_flags[inputs:],
-            flags=OpFlag(flags),
+            flags=_op_flags(flags),
         )
+
+    def scalars(self, op: int) -> tuple[float, ...]:
+        start, stop = self.scalar_starts.item(op), self.scalar_starts.item(op + 1)
+        return tuple(self.column("scalars", "number")[start:stop].tolist()) if stop > start else ()
 
     @cached_property
     def op_stacks(self) -> NDArray[np.uint32]:
@@ -184,11 +179,9 @@ class Step:
         return np.where(own == schema.NO_TEXT, borrowed, own)
 
     def node(self, index: int) -> Node:
-        name, sequence, back, forward, stack, module, leaf = (
-            self._cell("nodes", name, index) for name in schema.STEP_TABLES["nodes"].names or ()
-        )
-        gradients = self._rows_of_node("gradients", index, ("emitted", "slot", "value"))
-        edges = self._rows_of_node("edges", index, ("slot", "target", "target_slot"))
+        name, sequence, back, forward, stack, module, leaf = self._row("nodes", index)
+        gradients = self.tuples("gradients", "emitted", "slot", "value", rows=self._by_node["gradients"][index])
+        edges = self.tuples("edges", "slot", "target", "target_slot", rows=self._by_node["edges"][index])
         return Node(
             step=self.number,
             index=int(index),
@@ -204,19 +197,11 @@ class Step:
         )
 
     @cached_property
-    def _node_orders(self) -> dict[str, tuple[NDArray[np.intp], NDArray[np.int32]]]:
-        orders = {table: np.argsort(self.column(table, "node"), kind="stable") for table in ("edges", "gradients")}
-        return {table: (order, self.column(table, "node")[order]) for table, order in orders.items()}
-
-    def _rows_of_node(self, table: str, node: int, names: tuple[str, ...]) -> list[tuple[int, ...]]:
-        order, nodes = self._node_orders[table]
-        rows = order[slice(*nodes.searchsorted(np.array([node, node + 1], dtype=nodes.dtype)))]
-        return list(zip(*(self.column(table, name)[rows].tolist() for name in names), strict=True))
+    def _by_node(self) -> dict[str, Groups]:
+        return {table: Groups(self.column(table, "node")) for table in ("edges", "gradients")}
 
     def mark(self, row: int) -> Mark:
-        position, role, name, value, optimizer, flags = (
-            self._cell("marks", name, row) for name in schema.STEP_TABLES["marks"].names or ()
-        )
+        position, role, name, value, optimizer, flags = self._row("marks", row)
         marked = None if value == NO_ROW else self.value(value)
         return Mark(
             self.number,
@@ -235,7 +220,8 @@ class Step:
         return self._notes.find(kind, op)
 
     def note_about_value(self, kind: str, value: int) -> Note | None:
-        return next(reversed(self.notes_about(kind, "value", value)), None)
+        notes = self._notes.by_key(kind, "value").get(value)
+        return notes[-1] if notes else None
 
     def notes_about(self, kind: str, key: str, number: int) -> list[Note]:
         return self._notes.by_key(kind, key).get(number, [])
@@ -245,11 +231,8 @@ class Step:
         spans = self._spans
         return Notes(self.file, "", spans["notes"], spans["note_text"][0], spans["note_data"][0])
 
-    def consumers(self, value: int) -> list[Op]:
-        """The ops of this step that take this very value as an input."""
-        rows = (self.column("operands", "value") == value) & ~self.operand_is_output
-        return [self.op(index) for index in np.unique(self.operand_ops[rows]).tolist()]
 
-
-def _starts(counts: NDArray[Any]) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+def once_per_step(build: Callable[[Step], _Index]) -> Callable[[Step], _Index]:
+    """Caches what `build` returns until the step is dropped, so the result must not refer to the step."""
+    built: WeakKeyDictionary[Step, _Index] = WeakKeyDictionary()
+    return lambda step: built[step] if step in built else built.setdefault(step, build(step))

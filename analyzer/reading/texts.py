@@ -8,18 +8,21 @@ from typing import Any
 from analyzer.reading.model import Frame, Layout, Operator, TensorArgument, TorchArgument
 from recorder.tracefile.reader import TraceFile
 
+_tensor_argument = cache(TensorArgument)
+
 
 class Texts:
     """A string that damage took reads as unknown; the trace's `gaps` report the damage."""
 
     def __init__(self, file: TraceFile) -> None:
         self._file = file
+        self.name = cache(self._read_name)
         self._json = cache(self._read_json)
         self.operator = cache(self._read_operator)
         self.layout = cache(self._read_layout)
         self.stack = cache(self._read_stack)
 
-    def name(self, string_id: int) -> str | None:
+    def _read_name(self, string_id: int) -> str | None:
         try:
             return self._file.text(string_id) or None
         except KeyError:
@@ -55,7 +58,7 @@ def _decode(argument: Any, scalars: Sequence[float]) -> Any:
         return argument
     ((kind, content),) = argument.items()
     if kind == "tensor":
-        return TensorArgument(content)
+        return _tensor_argument(content)
     if kind == "scalar":
         return scalars[content]
     if kind == "complex":

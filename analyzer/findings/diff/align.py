@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from analyzer.findings.diff.arrays import Array, join_in_order, mapped, token
 from analyzer.findings.diff.block import Block
+from analyzer.reading.arrays import Array, join_in_order, mapped, token
 from recorder.tracefile.schema import MarkFlag, Phase, Role
 
 _REACH = 12  # how many candidates are tried on each side of an op's expected place

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from analyzer.findings.diff.answer import Change
-from analyzer.findings.diff.arrays import Array, look_up, mapped, spread, starts_of, token
 from analyzer.findings.diff.block import Block
+from analyzer.reading.arrays import Array, look_up, mapped, spread, starts_of, token
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import TensorArgument
 

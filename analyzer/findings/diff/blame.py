@@ -5,12 +5,12 @@ from itertools import zip_longest
 
 import numpy as np
 
+from analyzer.dataflow.index import producer
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait, traits_of
 from analyzer.findings.diff.pairing import Pairing
 from analyzer.reading.model import Op, Value
 from analyzer.reading.trace import Trace
-from recorder.tracefile.schema import NO_ROW
 
 _MOST_OPS = 400  # of a rewritten stretch, nearest to its end first
 OpPair = tuple[Op | None, Op | None]
@@ -21,10 +21,8 @@ def passage(trace: Trace, value: Value | None) -> list[Op]:
     ops: list[Op] = []
     while value is not None and len(ops) < _MOST_OPS:
         step = trace.step(value.step)
-        if step.producers[value.index] == NO_ROW:
-            break
-        op = step.op(int(step.producers[value.index]))
-        if not traits_of(op.operator) & (Trait.IDLE | Trait.DUPLICATES) or not op.inputs:
+        op = producer(step, value)
+        if op is None or not traits_of(op.operator) & (Trait.IDLE | Trait.DUPLICATES) or not op.inputs:
             break
         ops.append(op)
         value = op.inputs[0]
@@ -55,7 +53,7 @@ def _piece(op: Op, ops: list[Op], end: Value | None) -> int:
 
 def user_detach(block: Block, reader: Op, value: Value | None) -> Op | None:
     """The last `detach` of a value before an op read it."""
-    ops = block.rows.trace.step(value.step).consumers(value.index) if value else []
+    ops = block.consumers(value)
     return next((op for op in reversed(ops) if op.operator.key == "aten.detach" and op.index < reader.index), None)
 
 

@@ -8,10 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from analyzer.findings.diff.arrays import Array, group_max, look_up, mapped, spread, starts_of
+from analyzer.dataflow.index import dataflow
 from analyzer.findings.diff.operators import Trait, scratch_mask, traits_of
-from analyzer.findings.diff.values import Rows, Values
+from analyzer.findings.diff.values import Values
+from analyzer.reading.arrays import Array, group_max, look_up, mapped, spread, starts_of
 from analyzer.reading.model import Mark, Op, Value, own_frame
+from analyzer.reading.rows import Rows
 from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, ValueFlag
 
@@ -167,5 +169,10 @@ class Block:
         return step.value(index)
 
     def first_reader(self, index: int) -> Op | None:
-        value = self.value(index)
-        return next(iter(self.rows.trace.step(value.step).consumers(value.index)), None) if value else None
+        return next(iter(self.consumers(self.value(index))), None)
+
+    def consumers(self, value: Value | None) -> list[Op]:
+        if value is None:
+            return []
+        step = self.rows.trace.step(value.step)
+        return [step.op(index) for index in dataflow(step).consumers(value)]

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer.findings.diff.answer import Elements
-from analyzer.findings.diff.arrays import Array
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.tolerance import GAIN, Tolerance
+from analyzer.reading.arrays import Array
 from analyzer.reading.model import Value
 from analyzer.reading.saved import saved_array
 from analyzer.reading.trace import Trace

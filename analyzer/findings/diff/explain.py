@@ -7,10 +7,10 @@ import numpy as np
 from analyzer.findings.diff import blame, elements
 from analyzer.findings.diff.answer import Change, Contrast, Parting, Reason
 from analyzer.findings.diff.arguments import changes
-from analyzer.findings.diff.arrays import starts_of
 from analyzer.findings.diff.judge import Suspect
 from analyzer.findings.diff.operators import Trait, traits_of
 from analyzer.findings.diff.pairing import Pairing, PairKind, Side
+from analyzer.reading.arrays import starts_of
 from analyzer.reading.model import Op, PhaseName, Value
 from analyzer.words import contents, counted, form, op_at
 from recorder.tracefile.schema import Phase, Role

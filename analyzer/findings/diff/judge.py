@@ -15,10 +15,10 @@ import numpy as np
 
 from analyzer.findings.diff.answer import Change, Reason
 from analyzer.findings.diff.arguments import changes, follows_dtype, is_spelling, number_pairs
-from analyzer.findings.diff.arrays import Array
 from analyzer.findings.diff.operators import Trait
 from analyzer.findings.diff.pairing import Pairing, PairKind
 from analyzer.findings.diff.tolerance import GAIN, GROSS, ROUNDING_RMS, growth, rounding
+from analyzer.reading.arrays import Array
 
 _LONGEST_REWRITE = 20_000  # a difference that outlasts this many shared ops is real
 

@@ -7,10 +7,10 @@ import numpy as np
 from analyzer.findings.diff import elements
 from analyzer.findings.diff.align import align_marks, align_ops
 from analyzer.findings.diff.arguments import Arguments
-from analyzer.findings.diff.arrays import Array, group_max, join_in_order, spread, starts_of, token
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait
 from analyzer.findings.diff.tolerance import GAIN, GROSS, HALF, Tolerance, growth, own_rounding, rounding, shrinkage
+from analyzer.reading.arrays import Array, group_max, join_in_order, spread, starts_of, token
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
 _SAME_KERNEL_GAIN = 1e3  # torch's own kernel, given inputs that differ by rounding, is doubted only beyond this

@@ -8,9 +8,9 @@ from analyzer.findings.diff import growth, steps
 from analyzer.findings.diff.align import align_marks
 from analyzer.findings.diff.answer import Contrast, Diff, Parting, StepDistance
 from analyzer.findings.diff.arguments import changes
-from analyzer.findings.diff.arrays import Array, factorize
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.tolerance import Tolerance
+from analyzer.reading.arrays import Array, factorize
 from analyzer.reading.model import Op, PhaseName
 from analyzer.reading.trace import Trace
 from analyzer.words import counted

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from analyzer.findings.diff.block import Block
-from analyzer.findings.diff.values import Rows
+from analyzer.reading.rows import Rows
 from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import StepFlag
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analyzer.findings.diff.arrays import Array
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.operators import Trait
+from analyzer.reading.arrays import Array
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from recorder.rules.masks import SMALLEST_MASK
 

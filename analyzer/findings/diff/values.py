@@ -4,42 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from analyzer.findings.diff.arrays import Array, factorize, token
+from analyzer.reading.arrays import Array, factorize, token
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Layout
-from analyzer.reading.trace import Trace
+from analyzer.reading.rows import Rows
 from recorder.tracefile.schema import PROJECTIONS, ValueFlag
 
 _ROWS_AT_ONCE = 1 << 16
 _LEAST_DISTANCE = 1e-30  # stands for other bits that no statistic shows
 _NO_LAYOUT = Layout("none", "none", (0,), None, 0)
-
-
-class Rows:
-    """Reads the rows `first:stop` of a trace's step index as if they were one long step."""
-
-    def __init__(self, trace: Trace, first: int, stop: int) -> None:
-        self.trace = trace
-        self.numbers = trace.step_numbers[first:stop]
-        self.flags = trace.step_flags[first:stop]
-        self._starts = {table: starts[first : stop + 1] for table, starts in trace.starts.items()}
-
-    def column(self, table: str, name: str) -> Array:
-        return self.trace.file.column(table, name, int(self._starts[table][0]), int(self._starts[table][-1]))
-
-    def starts(self, table: str) -> Array:
-        result: Array = (self._starts[table] - self._starts[table][0]).astype(np.int32)
-        return result
-
-    def steps(self, table: str) -> Array:
-        """For each row, the place of its step."""
-        return np.repeat(np.arange(len(self.numbers), dtype=np.int32), np.diff(self._starts[table]))
-
-    def reference(self, table: str, name: str, target: str) -> Array:
-        """A column of indices into a step's `target` table, made relative to the first step."""
-        indices = self.column(table, name)
-        shifts = np.repeat(self.starts(target)[:-1], np.diff(self._starts[table]))
-        return np.where(indices < 0, -1, indices + shifts)
 
 
 class Values:

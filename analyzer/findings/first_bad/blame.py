@@ -3,7 +3,7 @@
 from collections import deque
 
 from analyzer.findings.first_bad import lineage, numbers
-from analyzer.findings.first_bad.backward import loss_is_finite
+from analyzer.findings.first_bad.backward import loss_is_finite, scales_loss
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.harms import Suspect
 from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS, read_places
@@ -15,7 +15,7 @@ from recorder.rules import standing
 from recorder.rules.harm import may_hold
 from recorder.rules.ops import COPIES, FILLS_NEW, LOGARITHMS
 from recorder.rules.standing import Standing
-from recorder.tracefile.schema import OpFlag, Role
+from recorder.tracefile.schema import Role
 
 # These pick among their operands, so they give an inf only when there is nothing else to pick.
 _PICKS = frozenset("logsumexp amax amin max min aminmax topk kthvalue median max_pool2d_with_indices".split())
@@ -74,9 +74,11 @@ class Blame:
         return self._blamed[end]
 
     def _judge(self, carrier: Carrier) -> frozenset[Carrier]:
+        """An op that turns an inf into a nan is to blame itself only if nothing is to blame for the inf."""
         turned = [each for each in carrier.upstream if carrier.kind == NAN and each.kind & INF]
         inherited = self._union([each for each in carrier.upstream if each not in turned])
-        if carrier.origin is Origin.EXPECTED:
+        only_passes_on = not turned and carrier.origin is None and len(inherited) <= _MAX_BLAMED
+        if only_passes_on or carrier.origin is Origin.EXPECTED:
             return inherited
         behind_turn = self._union(turned)
         if behind_turn and self._forward_was_unharmed(carrier):  # so an inf of the forward pass was discarded
@@ -90,7 +92,7 @@ class Blame:
         return blamed if len(blamed) <= _MAX_BLAMED else frozenset(sorted(blamed, key=lambda c: c.order)[:_MAX_BLAMED])
 
     def _union(self, carriers: list[Carrier]) -> frozenset[Carrier]:
-        return _NOBODY.union(*(self._blamed.get(each, _NOBODY) for each in carriers))
+        return _NOBODY.union(*[self._blamed.get(each, _NOBODY) for each in carriers])
 
     def _forward_was_unharmed(self, turn: Carrier) -> bool:
         return turn.op is not None and turn.op.phase == "backward" and loss_is_finite(self._flow.step_of(turn.op))
@@ -107,7 +109,7 @@ class Blame:
     def _is_mask(self, carrier: Carrier, op: Op) -> bool:
         is_outside = carrier.origin is Origin.OUTSIDE
         if not is_outside and lineage.zero_underflowed(self._flow.writers[op.rank], op.inputs[0]):
-            return False  # nobody chose this log 0
+            return False  # a log of an underflowed 0 is no mask
         return serves_as_mask(self._flow.run.trace(op.rank), op, carrier.value, self._flow.above, exp_counts=is_outside)
 
 
@@ -139,7 +141,7 @@ def _standing(flow: Flow, culprit: Carrier, kept: Value, ends: list[Carrier]) ->
         return Standing(standing.Origin.EXACT, is_nan=False)
     if _is_exact_negative(culprit) and not kept.kinds & NAN:  # `Blame` has found that it serves as no mask
         return Standing(standing.Origin.EXACT, is_nan=False, in_model=True)
-    is_scaled = culprit.op is not None and culprit.op.phase != "forward" and _scales_loss(flow, culprit.op)
+    is_scaled = culprit.op is not None and culprit.op.phase != "forward" and scales_loss(flow.step_of(culprit.op))
     return Standing(standing.Origin.SCALED if is_scaled else standing.Origin.FAULT, is_nan)
 
 
@@ -162,10 +164,6 @@ def _adds_masks(carrier: Carrier) -> bool:
     ):
         return False
     return sum(standing.is_finite_mask(each.summary.min, limits.max) for each in op.inputs if each.summary) == 2
-
-
-def _scales_loss(flow: Flow, op: Op) -> bool:
-    return bool((flow.step_of(op).column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any())
 
 
 def _only_copies(path: list[Carrier]) -> bool:

@@ -8,14 +8,16 @@ from itertools import count
 
 import numpy as np
 
+from analyzer.dataflow.index import dataflow
+from analyzer.dataflow.regions import Mask, both, is_empty
+from analyzer.dataflow.writers import Write, Writers
 from analyzer.findings.first_bad import numbers
 from analyzer.findings.first_bad.backward import recomputed_from
 from analyzer.findings.first_bad.collectives import Collectives
-from analyzer.findings.first_bad.masks import Mask, both, is_empty, positions, read_places
+from analyzer.findings.first_bad.masks import positions, read_places
 from analyzer.findings.first_bad.meetings import births_behind, value_at
-from analyzer.findings.first_bad.operands import bad_scalars, explain
+from analyzer.findings.first_bad.repeats import Explanations
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, each_kind, kinds_of
-from analyzer.findings.first_bad.writers import Write, Writers
 from analyzer.reading.model import Op, Value
 from analyzer.reading.run import Run
 from analyzer.reading.step import Step
@@ -34,7 +36,7 @@ class Origin(Enum):
     LOST = auto()  # in a step or on a rank that the trace lacks
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Carrier:
     """An op's output that holds a bad kind on the way to a harm; or a value that no op made, with its reader."""
 
@@ -62,12 +64,13 @@ class Flow:
         self.writers = {rank: Writers(trace) for rank, trace in run.traces.items()}
         self.carriers: dict[tuple[object, ...], Carrier] = {}
         self._collectives = Collectives(run)
+        self._explanations = Explanations(above)
         self._queue: list[tuple[int, int, int, Carrier]] = []
         self._queued: set[Carrier] = set()
         self._ties = count()
 
     def step_of(self, op: Op) -> Step:
-        return self.run.trace(op.rank).step(op.step)
+        return self.run.traces[op.rank].step(op.step)
 
     def trace_back(self, ranks: dict[Value, int]) -> dict[Value, list[Carrier]]:
         """For each value, given with its rank: what wrote its bad elements, with everything behind that explored."""
@@ -89,7 +92,7 @@ class Flow:
         for write, elements in self.writers[rank].of(value, mask):
             if not isinstance(write, Write):
                 unwritten = Origin.OUTSIDE if write == "outside" else Origin.LOST
-            elif write.value.flags & ValueFlag.UNWRITTEN:
+            elif ValueFlag.UNWRITTEN in write.value.flags:
                 unwritten = Origin.UNWRITTEN
             elif self._may_hold(write, value, kind, elements):
                 found.append(self._carrier(self._first_run_of(write), kind, elements))
@@ -100,7 +103,7 @@ class Flow:
         return found
 
     def _born_earlier(self, rank: int, value: Value, kind: int, *, is_lost: bool) -> list[Carrier]:
-        """Across steps that were not kept; or back to the line that built a value which looks like an outside one."""
+        """Follows the recorder's own note of where it began: past steps that were not kept, or to a `torch.tensor`."""
         trace, found = self.run.trace(rank), []
         for birth in births_behind(trace.step(value.step), value, is_nan=kind == NAN):
             is_lifted = trace.texts.operator(birth["operator"]).family == "lift_fresh"
@@ -113,6 +116,7 @@ class Flow:
         return found
 
     def _first_run_of(self, write: Write) -> Write:
+        """Checkpointing runs a forward op again in the backward pass."""
         original = recomputed_from(self.step_of(write.op), write.op)
         return Write(original, write.output) if original else write
 
@@ -122,6 +126,8 @@ class Flow:
             return made.summary is None or (kind != LARGE and self._was_float(write))
         if made.dtype != value.dtype:
             return bool(kinds_of(made, self.above))
+        if (made.step, made.index) == (value.step, value.index):  # `_behind` has checked its positions
+            return bool(kinds_of(made, self.above) & kind)
         held = positions(self.step_of(write.op), made, kind)
         return bool(kinds_of(made, self.above) & kind) and not is_empty(both(elements, held))
 
@@ -149,7 +155,7 @@ class Flow:
         carrier = self.carriers.get(key)
         if carrier is None:
             carrier = self.carriers[key] = Carrier(op, write.value, kind, write.output, mask)
-        elif carrier.mask is None or (mask is not None and not (mask & ~carrier.mask).any()):
+        elif carrier.mask is None or carrier.mask is mask or (mask is not None and not (mask & ~carrier.mask).any()):
             return carrier
         else:
             carrier.mask = None if mask is None else np.asarray(carrier.mask | mask)
@@ -198,13 +204,12 @@ class Flow:
         if not _is_float(carrier.value) and _moves_bytes(op):
             self._explore_bytes(carrier, Write(op, output))
             return
-        explanation = explain(self.step_of(op), op, output, kind, carrier.mask, self.above)
+        explanation, scalars = self._explanations.of(self.step_of(op), op, output, kind, carrier.mask)
         for place, operand_kind, elements in explanation.followed:
             carrier.upstream.update(dict.fromkeys(self._behind(op.rank, op.inputs[place], operand_kind, elements, op)))
-        scalars = bad_scalars(op, self.above) & (LARGE if kind == LARGE else INF if kind & INF else INF | NAN)
-        came_back = any(self._follow_number(carrier, op, each) for each in each_kind(scalars))
-        is_turn = kind == NAN and any(each.kind != NAN for each in carrier.upstream)
-        if op.flags & OpFlag.EXPECTED and (explanation.is_born or is_turn):
+        scalars &= LARGE if kind == LARGE else INF if kind & INF else INF | NAN
+        came_back = bool(scalars) and any(self._follow_number(carrier, op, each) for each in each_kind(scalars))
+        if OpFlag.EXPECTED in op.flags and (explanation.is_born or _turns_into_nan(carrier)):
             carrier.origin = Origin.EXPECTED
         elif (explanation.is_born and not came_back) or not (carrier.upstream or explanation.is_absent):
             is_literal = scalars & (NAN if kind == NAN else scalars) and (kind != LARGE or _only_places(op))
@@ -242,6 +247,10 @@ class Flow:
         carrier.origin, carrier.missing_ranks = Origin.LOST if missing else Origin.COMPUTED, tuple(missing)
 
 
+def _turns_into_nan(carrier: Carrier) -> bool:
+    return carrier.kind == NAN and any(each.kind != NAN for each in carrier.upstream)
+
+
 def _is_float(value: Value) -> bool:
     return "int" not in value.dtype and value.dtype != "bool"
 
@@ -265,9 +274,7 @@ def lifted_by(step: Step, value: Value) -> Op | None:
 
 def _ops_taking(step: Step, value: Value) -> list[Op]:
     """The first few ops of the step that take the value's storage."""
-    of_storage = step.column("values", "storage")[step.column("operands", "value")] == value.storage
-    only_overwrites = (
-        step.column("operands", "flags") & int(OperandFlag.READ | OperandFlag.WRITTEN) == OperandFlag.WRITTEN
-    )
-    indices = np.unique(step.operand_ops[of_storage & ~step.operand_is_output & ~only_overwrites])
+    uses = dataflow(step).inputs(value.storage)
+    only_overwrites = uses.flags & int(OperandFlag.READ | OperandFlag.WRITTEN) == OperandFlag.WRITTEN
+    indices = np.unique(uses.ops[~only_overwrites])
     return [step.op(index) for index in indices[:8].tolist()]

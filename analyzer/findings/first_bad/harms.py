@@ -6,7 +6,9 @@ from itertools import groupby
 
 import numpy as np
 
+from analyzer.dataflow.index import data_of, dataflow, producer
 from analyzer.findings.first_bad.answer import Harm
+from analyzer.findings.first_bad.backward import scales_loss
 from analyzer.findings.first_bad.meetings import Encounter, encounters
 from analyzer.findings.first_bad.scan import LARGE, Stretch, kinds_of
 from analyzer.reading.model import Mark, Op, Value
@@ -106,7 +108,7 @@ class Harms:
         )
         if role is Role.GRADIENT and (self._was_mended(step, row) or self._was_scrubbed(step, value)):
             return None
-        is_scaled = (step.column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any()
+        is_scaled = scales_loss(step)
         if is_scaled and role is not Role.GRADIENT and self._only_scaling_broke(step, value):
             return None  # backward starts from the scale, and never reads the scaled loss
         if not is_scaled or role is not Role.GRADIENT:
@@ -118,14 +120,8 @@ class Harms:
     def _was_mended(self, step: Step, row: int) -> bool:
         """Whether the optimizer found this gradient good again, as after `nan_to_num_`."""
         names, values = step.column("marks", "name"), step.column("marks", "value")
-        later = (
-            row
-            + 1
-            + np.flatnonzero(
-                (names[row + 1 :] == names[row]) & (step.column("marks", "role")[row + 1 :] == Role.GRADIENT)
-            )
-        )
-        for each in later.tolist():
+        same = np.flatnonzero((names == names[row]) & (step.column("marks", "role") == Role.GRADIENT))
+        for each in same[same > row].tolist():
             mark = step.mark(each)
             if mark.value is None or not kinds_of(mark.value, self._above):
                 return (
@@ -135,17 +131,15 @@ class Harms:
 
     def _was_scrubbed(self, step: Step, value: Value) -> bool:
         """Whether an op such as `nan_to_num_` made it good in place. An update before that is a harm of its own."""
-        storages, versions = step.column("values", "storage"), step.column("values", "version")
-        is_later = (storages == value.storage) & (versions > value.version)
-        for index in np.flatnonzero(is_later & (step.producers >= 0)).tolist():
-            later = step.value(index)
-            if later.layout == value.layout and not kinds_of(later, self._above):
-                return step.op(int(step.producers[index])).operator.family in _MENDS
+        flow = dataflow(step)
+        sharing = flow.values_in(value.storage)
+        for later in map(step.value, sharing[flow.data[sharing] > data_of(value)].tolist()):
+            if later.layout == value.layout and not kinds_of(later, self._above) and (op := producer(step, later)):
+                return op.operator.family in _MENDS
         return False
 
     def _only_scaling_broke(self, step: Step, value: Value) -> bool:
-        producer = int(step.producers[value.index])
-        op = step.op(producer) if producer >= 0 else None
+        op = producer(step, value)
         return op is not None and bool(op.flags & OpFlag.SCALES_LOSS) and not kinds_of(op.inputs[0], self._above)
 
     def _judge_scaled(self, suspect: Suspect) -> Suspect | None:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from analyzer.dataflow.writers import Write, Writers
 from analyzer.findings.first_bad.masks import read_places
-from analyzer.findings.first_bad.writers import Write, Writers
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Op, Value
 from analyzer.reading.trace import Trace

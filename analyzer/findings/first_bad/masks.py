@@ -1,21 +1,17 @@
-"""Sets of elements, and how an op's output elements depend on an operand's.
-
-A mask is a boolean array in the shape of its value. None stands for every element, or for "not known".
-"""
+"""Where a value is bad, and how an op's output elements depend on an operand's."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from analyzer.dataflow.regions import Mask
 from analyzer.findings.first_bad.scan import LARGE, NAN
 from analyzer.reading.model import Op, TensorArgument, Value
 from analyzer.reading.saved import saved_array
 from analyzer.reading.step import Step
 from recorder.tracefile.schema import Kind, OperandFlag
 
-Mask = NDArray[np.bool_] | None
 MAX_ELEMENTS = 1 << 22
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _ELEMENTWISE_LOSSES = frozenset(
@@ -44,14 +40,6 @@ def is_located(step: Step, value: Value, kind: int) -> bool:
     return is_uniform(value, kind) or positions(step, value, kind) is not None
 
 
-def both(first: Mask, second: Mask) -> Mask:
-    return second if first is None else first if second is None else np.asarray(first & second)
-
-
-def is_empty(mask: Mask) -> bool:
-    return mask is not None and not mask.any()
-
-
 def argument_name(op: Op, place: int) -> str:
     for name, argument in op.arguments.items():
         if TensorArgument(place) in (argument if isinstance(argument, list) else [argument]):
@@ -61,7 +49,7 @@ def argument_name(op: Op, place: int) -> str:
 
 def read_places(op: Op, output: int | None = None) -> list[int]:
     """The inputs whose elements the op reads; for one output of a foreach op, only those beside it in the lists."""
-    places = [place for place, flags in enumerate(op.input_flags) if flags & OperandFlag.READ]
+    places = [place for place, flags in enumerate(op.input_flags) if OperandFlag.READ in flags]
     if output is None or not any(mark in op.name for mark in ("._foreach_", "._fused_", "._amp_foreach_")):
         return places
     lists = [argument for argument in op.arguments.values() if isinstance(argument, list)]

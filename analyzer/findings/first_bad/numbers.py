@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
+from analyzer.dataflow.index import dataflow
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, kinds_of
+from analyzer.reading.arrays import Array
 from analyzer.reading.model import Op, Value
-from analyzer.reading.step import Step
+from analyzer.reading.step import Step, once_per_step
 from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import OperandFlag, ValueFlag
 
@@ -65,25 +66,29 @@ def _item_in_list(step: Step, lifted: Op, kind: int) -> Value | None:
 
 def _made_before(step: Step, op: Op, kind: int) -> Iterator[Value]:
     """The last few values of the kind that the step computed before the op, latest first."""
-    is_earlier = (step.producers >= 0) & (step.producers < op.index)
+    producers = dataflow(step).producers
+    is_earlier = (producers >= 0) & (producers < op.index)
     is_computed = step.column("values", "flags") & int(ValueFlag.OUTSIDE) == 0
     found = np.flatnonzero((step.value_kinds & kind != 0) & is_earlier & is_computed)
     values = map(step.value, islice(found[::-1].tolist(), _VALUES_SEARCHED))
-    return (value for value in values if step.op(int(step.producers[value.index])).phase == "forward")
+    return (value for value in values if step.op(producers.item(value.index)).phase == "forward")
 
 
 def _is_dead_end(step: Step, value: Value, op: Op) -> bool:
     """Whether no op before this one read the value's storage."""
-    of_storage = step.column("values", "storage")[step.column("operands", "value")] == value.storage
-    is_read = ~step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.READ) != 0)
-    is_between = (step.operand_ops > step.producers[value.index]) & (step.operand_ops < op.index)
-    return not (of_storage & is_read & is_between).any()
+    flow = dataflow(step)
+    readers = flow.inputs(value.storage, OperandFlag.READ).ops
+    return not ((readers > flow.producers[value.index]) & (readers < op.index)).any()
 
 
-def _items(step: Step, stop: int | None) -> NDArray[np.intp]:
-    operators, texts = step.column("ops", "operator")[:stop], step.texts
-    known = [each for each in np.unique(operators).tolist() if texts.operator(each).family in _ITEM_FAMILIES]
-    return np.flatnonzero(np.isin(operators, known))
+@once_per_step
+def _all_items(step: Step) -> Array:
+    return np.flatnonzero(step.ops_where(lambda operator: operator.family in _ITEM_FAMILIES))
+
+
+def _items(step: Step, stop: int | None) -> Array:
+    items = _all_items(step)
+    return items if stop is None else items[: items.searchsorted(stop)]
 
 
 def _latest_item(trace: Trace, op: Op, kind: int, above: float | None) -> Op | None:

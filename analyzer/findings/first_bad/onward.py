@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from analyzer.dataflow.index import data_of, dataflow
 from analyzer.findings.first_bad.masks import read_places
 from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import LARGE, NAN, NEG_INF, kinds_of
@@ -26,13 +27,10 @@ def is_attention(op: Op) -> bool:
 
 def _readers(step: Step, value: Value, after: int, above: float | None) -> Iterator[Op]:
     """The ops from `after` on that read bad elements of the value's storage."""
-    values = step.column("operands", "value")
-    is_later = (step.column("values", "storage") == value.storage) & (step.column("values", "version") >= value.version)
-    is_read = ~step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.READ) != 0)
-    rows = np.flatnonzero(is_later[values] & is_read & (step.operand_ops >= after))
-    for row in rows[:_MAX_OPS].tolist():
-        if kinds_of(step.value(int(values[row])), above):
-            yield step.op(int(step.operand_ops[row]))
+    reads = dataflow(step).inputs(value.storage, OperandFlag.READ)
+    for row in np.flatnonzero((reads.data >= data_of(value)) & (reads.ops >= after))[:_MAX_OPS].tolist():
+        if kinds_of(step.value(reads.values.item(row)), above):
+            yield step.op(reads.ops.item(row))
 
 
 def serves_as_mask(trace: Trace, op: Op, value: Value, above: float | None, *, exp_counts: bool) -> bool:

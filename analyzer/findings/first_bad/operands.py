@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from analyzer.dataflow.regions import Mask, both, is_empty
 from analyzer.findings.first_bad.masks import (
     MAX_ELEMENTS,
-    Mask,
     argument_name,
-    both,
-    is_empty,
     is_located,
     is_uniform,
     link,

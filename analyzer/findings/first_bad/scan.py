@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Value
+from analyzer.reading.rows import Rows
 from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import NO_ROW, OperandFlag, ValueFlag
 
@@ -30,58 +31,49 @@ def each_kind(kinds: int) -> list[int]:
     return [kind for kind in KIND_NAMES if kind & kinds]
 
 
-class Stretch:
-    """Consecutive steps, with references rebased from each step's rows to the stretch's."""
+class Stretch(Rows):
+    """Consecutive steps, and the bad kinds in them."""
 
     def __init__(self, trace: Trace, first: int, stop: int, above: float | None) -> None:
-        self._trace = trace
+        super().__init__(trace, first, stop)
         self._above = above
-        self._starts = {table: starts[first : stop + 1] for table, starts in trace.starts.items()}
-        self.op_count = int(np.ptp(self._starts["ops"]))
-        self._numbers = np.array(trace.step_numbers[first:stop])
-
-    def column(self, table: str, name: str) -> NDArray[Any]:
-        return self._trace.file.column(table, name, int(self._starts[table][0]), int(self._starts[table][-1]))
-
-    def _values_in(self, table: str, name: str) -> NDArray[np.int64]:
-        column, bases = self.column(table, name), self._starts["values"][:-1] - self._starts["values"][0]
-        return np.where(column == NO_ROW, NO_ROW, column + np.repeat(bases, np.diff(self._starts[table])))
+        self.op_count = self.count("ops")
 
     def locate(self, table: str, rows: NDArray[Any]) -> list[tuple[int, int]]:
         """Each row's step number, and its index in that step."""
-        starts = self._starts[table] - self._starts[table][0]
+        starts = self.starts(table)
         steps = np.searchsorted(starts, rows, side="right") - 1
-        return list(zip(self._numbers[steps].tolist(), (rows - starts[steps]).tolist(), strict=True))
+        return list(zip([self.numbers[step] for step in steps.tolist()], (rows - starts[steps]).tolist(), strict=True))
 
     @cached_property
     def kinds(self) -> NDArray[np.uint8]:
         """For each value, and then one entry that answers for NO_ROW."""
-        found = np.zeros(int(np.ptp(self._starts["summaries"])), dtype=np.uint8)
+        found = np.zeros(self.count("summaries"), dtype=np.uint8)
         for bit, name in enumerate(("nan", "pos_inf", "neg_inf")):
             found |= (self.column("summaries", name) > 0).astype(np.uint8) << bit
         if self._above is not None:
             low, high = self.column("summaries", "min"), self.column("summaries", "max")
             found |= ((low < -self._above) | (high > self._above)).astype(np.uint8) << 3
-        kinds = np.zeros(int(np.ptp(self._starts["values"])) + 1, dtype=np.uint8)
+        kinds = np.zeros(self.count("values") + 1, dtype=np.uint8)
         if found.any():
-            kinds[self._values_in("summaries", "value")] = found
-            kinds[:-1] |= kinds[self._values_in("values", "like")]
+            kinds[self.reference("summaries", "value", "values")] = found
+            kinds[:-1] |= kinds[self.reference("values", "like", "values")]
         return kinds
 
     def bad_marks(self) -> list[tuple[int, int]]:
         if not self.kinds.any():
             return []
-        return self.locate("marks", np.flatnonzero(self.kinds[self._values_in("marks", "value")]))
+        return self.locate("marks", np.flatnonzero(self.kinds[self.reference("marks", "value", "values")]))
 
     def unmeasured_marks(self, roles: tuple[int, ...]) -> list[tuple[int, int]]:
         """The first mark of each role and layout whose value has no summary."""
-        is_measured = np.zeros(int(np.ptp(self._starts["values"])) + 1, dtype=bool)
-        is_measured[self._values_in("summaries", "value")] = True
-        values, marked_as = self._values_in("marks", "value"), self.column("marks", "role")
+        is_measured = np.zeros(self.count("values") + 1, dtype=bool)
+        is_measured[self.reference("summaries", "value", "values")] = True
+        values, marked_as = self.reference("marks", "value", "values"), self.column("marks", "role")
         rows = np.flatnonzero(~is_measured[values] & (values != NO_ROW) & np.isin(marked_as, roles))
         if not len(rows):
             return []
-        rows = rows[~is_measured[self._values_in("values", "like")[values[rows]]]]
+        rows = rows[~is_measured[self.reference("values", "like", "values")[values[rows]]]]
         sorts = np.stack(
             [marked_as[rows], *(self.column("values", name)[values[rows]] for name in ("layout", "flags"))]
         )
@@ -89,7 +81,7 @@ class Stretch:
 
     def steps_with_notes(self, kind: str) -> list[int]:
         kinds = self.column("notes", "kind")
-        wanted = [known for known in np.unique(kinds).tolist() if self._trace.texts.name(known) == kind]
+        wanted = [known for known in np.unique(kinds).tolist() if self.trace.texts.name(known) == kind]
         return sorted({step for step, _ in self.locate("notes", np.flatnonzero(np.isin(kinds, wanted)))})
 
     def sources(self, last_step: int) -> Iterator[tuple[int, int, bool, int]]:
@@ -98,7 +90,7 @@ class Stretch:
         if not self.kinds.any():
             return
         inputs, outputs = self.column("ops", "inputs"), self.column("ops", "outputs")
-        values = self._values_in("operands", "value")
+        values = self.reference("operands", "value", "values")
         rows = np.flatnonzero(self.kinds[values])
         ends = np.cumsum(inputs + outputs, dtype=np.int64)
         ops, values, flags = (
@@ -117,7 +109,7 @@ class Stretch:
         read |= np.where(read & INF, INF, 0).astype(np.uint8)  # a change of sign is no new source
         from_outside = is_read & (self.column("values", "flags")[values] & int(ValueFlag.OUTSIDE) != 0)
         first_reads = np.unique(self.column("values", "storage")[values[from_outside]], return_index=True)[1]
-        end = self._starts["ops"][np.searchsorted(self._numbers, last_step, side="right")] - self._starts["ops"][0]
+        end = self.starts("ops")[np.searchsorted(self.numbers, last_step, side="right")]
         for only_reads, found in (
             (False, np.flatnonzero(made & ~read)),
             (True, np.sort(ops[from_outside][first_reads])),
@@ -127,11 +119,7 @@ class Stretch:
                 yield step, op, only_reads, count
 
     def _by_site(self, ops: NDArray[Any]) -> Iterator[tuple[tuple[int, int], int]]:
-        nodes = self.column("ops", "node")
-        bases = np.repeat(self._starts["nodes"][:-1] - self._starts["nodes"][0], np.diff(self._starts["ops"]))
-        forward_stacks = np.append(self.column("nodes", "stack"), 0)[
-            np.where(nodes == NO_ROW, NO_ROW, nodes + bases)[ops]
-        ]
+        forward_stacks = np.append(self.column("nodes", "stack"), 0)[self.reference("ops", "node", "nodes")[ops]]
         sites = np.stack(
             [self.column("ops", "stack")[ops], self.column("ops", "operator")[ops], forward_stacks], axis=1
         )

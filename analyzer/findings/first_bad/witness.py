@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from analyzer.dataflow.regions import both, is_empty
 from analyzer.findings.first_bad.flow import Carrier
-from analyzer.findings.first_bad.masks import argument_name, both, is_empty, is_located, positions, read_places
+from analyzer.findings.first_bad.masks import argument_name, is_located, positions, read_places
 from analyzer.findings.first_bad.operands import witness_kinds, witnesses
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN
 from analyzer.reading.model import Op, Value
@@ -63,7 +64,7 @@ def bad_element_of(step: Step, carrier: Carrier) -> BadElement:
 
 
 def _choose_witness(step: Step, carrier: Carrier, op: Op, output: int) -> dict[str, Any] | None:
-    """A birth's witness has finite operands and a turn's has an inf; the element should be one that did the harm."""
+    """Prefers an element that did the harm. Its operands are finite at an origin, and hold an inf anywhere else."""
     wanted = 0 if carrier.origin else INF
     seen = [each for each in witnesses(step, op, output, carrier.kind) if NAN not in witness_kinds(each).values()]
     seen.sort(key=lambda each: bool(witness_kinds(each)) != bool(wanted))

@@ -12,12 +12,15 @@ from functools import cached_property
 
 import numpy as np
 
+from analyzer.dataflow.autograd import autograd
+from analyzer.dataflow.index import Data, data_of, dataflow, storage_of
+from analyzer.reading.arrays import Array
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Op, Value
 from analyzer.reading.step import Step
 from recorder.tracefile.schema import NO_ROW, MarkFlag, OperandFlag, OpFlag, Phase, Role
 
-Data = tuple[int, int]  # storage and version
+_CARRIES = OperandFlag.READ | OperandFlag.WRITTEN
 
 
 class How(IntEnum):
@@ -50,39 +53,34 @@ class _Flow:
     outputs: list[tuple[Data, bool]]  # and whether its dtype can have a gradient
 
 
-def data_of(value: Value) -> Data:
-    return value.storage, value.version
+def forward_reads(step: Step, storage: int) -> tuple[Array, Array]:
+    """The forward ops that read the storage or write it in place, and the data that each takes."""
+    uses = dataflow(step).inputs(storage, _CARRIES)
+    is_forward = step.column("ops", "phase")[uses.ops] == Phase.FORWARD
+    return uses.ops[is_forward], uses.data[is_forward]
 
 
 class Cuts:
     def __init__(self, step: Step) -> None:
         self._step = step
-        columns = (step.column("values", name).tolist() for name in ("storage", "version"))
-        self._data: list[Data] = list(zip(*columns, strict=True))
+        self._data: list[Data] = dataflow(step).data.tolist()
         self._flows: list[_Flow] = []
-        self._maker: dict[Data, int] = {}
-        self._last_reader: dict[Data, int] = {}
         self._tracked: set[Data] = set()  # read at least once as a tensor that requires grad
         self._detaches = defaultdict[Data, list[int]](list)
         self._literals: list[int] = []  # ops that bring in a tensor built outside torch
-        self.first_reader: dict[int, int] = {}  # by storage
         self._read_forward_pass()
         self._roots = {
             data_of(mark.value) for mark in step.marks(Role.ROOT) if mark.value and not mark.flags & MarkFlag.NESTED
         }
-        self._leaves = {self._data[leaf] for leaf in step.column("nodes", "leaf").tolist() if leaf != NO_ROW}
+        self._leaves = {self._data[leaf] for leaf in autograd(step).leaves.values()}
 
     def _read_forward_pass(self) -> None:
         step, texts = self._step, self._step.texts
         values, flags = (step.column("operands", name).tolist() for name in ("value", "flags"))
-        floating = [texts.layout(layout).dtype in FLOAT_LIMITS for layout in step.column("values", "layout").tolist()]
+        floating = step.values_where(lambda layout: layout.dtype in FLOAT_LIMITS).tolist()
         operators, counts, op_flags = (step.column("ops", name).tolist() for name in ("operator", "inputs", "flags"))
         starts = step.operand_starts.tolist()
-        carries, written, tracked = (
-            int(OperandFlag.READ | OperandFlag.WRITTEN),
-            int(OperandFlag.WRITTEN),
-            int(OperandFlag.REQUIRES_GRAD),
-        )
+        carries, written, tracked = map(int, (_CARRIES, OperandFlag.WRITTEN, OperandFlag.REQUIRES_GRAD))
         for index in np.flatnonzero(step.column("ops", "phase") == Phase.FORWARD).tolist():
             family = texts.operator(operators[index]).family
             middle = starts[index] + counts[index]
@@ -94,11 +92,7 @@ class Cuts:
             elif family in ("lift_fresh", "lift_fresh_copy"):
                 self._literals.append(index)
             inputs = [(data, bool(bits & tracked)) for data, bits in taken if bits & carries]
-            for data, _ in inputs:
-                self.first_reader.setdefault(data[0], index)
-                self._last_reader[data] = index
             outputs = [(self._data[value], floating[value]) for value in made]
-            self._maker.update((data, index) for data, _ in outputs)
             if inputs:
                 self._flows.append(_Flow(index, bool(op_flags[index] & OpFlag.GRAD_ENABLED), inputs, outputs))
 
@@ -111,7 +105,7 @@ class Cuts:
     def _versions_read(self) -> dict[int, list[Data]]:
         versions = defaultdict[int, list[Data]](list)
         for data in self._fates:
-            versions[data[0]].append(data)
+            versions[storage_of(data)].append(data)
         return versions
 
     @cached_property
@@ -184,8 +178,9 @@ class Cuts:
 
     def _own_detach(self, data: Data, before: int) -> int | None:
         """The user's last `detach`. Autograd's own, to save a result, is on the line of the op that made it."""
-        stacks = self._step.op_stacks
-        made_on = stacks[self._maker[data]] if data in self._maker else None
+        stacks, maker = self._step.op_stacks, dataflow(self._step).writer(data)
+        is_forward = maker != NO_ROW and self._step.column("ops", "phase")[maker] == Phase.FORWARD
+        made_on = stacks[maker] if is_forward else None
         detaches = reversed(self._detaches.get(data, ()))
         return next((index for index in detaches if index < before and stacks[index] != made_on), None)
 
@@ -208,7 +203,8 @@ class Cuts:
         """`nn.Parameter(x)` runs no op, so a use of it stands in for its line."""
         if (detach := self._own_detach(data, len(self._step))) is not None:
             return Fate(How.REWRAPPED, detach)
-        return Fate(How.REWRAPPED_UNSEEN, self._last_reader.get(data, made_at))
+        readers, taken = forward_reads(self._step, storage_of(data))
+        return Fate(How.REWRAPPED_UNSEEN, max(readers[taken == data].tolist(), default=made_at))
 
     def detach_of(self, value: Value) -> Op | None:
         index = self._own_detach(data_of(value), len(self._step))

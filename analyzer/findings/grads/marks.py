@@ -20,9 +20,8 @@ class MarkRow(NamedTuple):
 def mark_rows(step: Step, role: Role) -> list[MarkRow]:
     """Tensors outside a module can share a name, or have none. Those marked together get `#2`, `#3` and so on."""
     wanted = step.column("marks", "role") == role
-    columns = (step.column("marks", name)[wanted].tolist() for name in MarkRow._fields)
     rows, together = [], Counter[tuple[int, int, int, int]]()
-    for name_id, value, flags, optimizer, position in zip(*columns, strict=True):
+    for name_id, value, flags, optimizer, position in step.tuples("marks", *MarkRow._fields, rows=wanted):
         key = name_id, flags & AROUND_UPDATE, optimizer, position
         together[key] += 1
         name = step.texts.name(name_id) or "unnamed"

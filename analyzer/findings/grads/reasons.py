@@ -1,16 +1,19 @@
 """Says why a tensor does not learn, and on which line."""
 
 import math
-from functools import cached_property
+from collections import defaultdict
+from functools import cache, cached_property, partial
 
 import numpy as np
 
+from analyzer.dataflow.autograd import autograd
+from analyzer.dataflow.index import dataflow, producer
+from analyzer.findings.grads import upstream
 from analyzer.findings.grads.answer import Reason
-from analyzer.findings.grads.cuts import Cuts, Fate, How
+from analyzer.findings.grads.cuts import Cuts, Fate, How, forward_reads
 from analyzer.findings.grads.marks import mark_rows
 from analyzer.findings.grads.norms import gradient_norms
 from analyzer.findings.grads.sightings import Sighting
-from analyzer.findings.grads.upstream import Test, Upstream, is_missing, is_non_finite, is_zero
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Frame, Node, Op, Value, library_frame, own_frame
 from analyzer.reading.step import Step
@@ -71,17 +74,14 @@ class Reasons:
 
     def __init__(self, step: Step) -> None:
         self.step = step
+        self._origins = cache(partial(upstream.origins, step))
 
     @cached_property
     def _cuts(self) -> Cuts:
         return Cuts(self.step)
 
-    @cached_property
-    def _upstream(self) -> Upstream:
-        return Upstream(self.step)
-
     def first_use(self, sighting: Sighting) -> int | None:
-        return self._cuts.first_reader.get(sighting.storage)
+        return next(iter(forward_reads(self.step, sighting.storage)[0][:1].tolist()), None)
 
     def _first_stack(self, sighting: Sighting) -> Stack:
         index = self.first_use(sighting)
@@ -91,21 +91,22 @@ class Reasons:
         return self.step.value(sighting.value)
 
     def _start(self, sighting: Sighting) -> int | None:
-        return sighting.node if sighting.node != NO_ROW else self._upstream.collector(self._value(sighting))
+        return sighting.node if sighting.node != NO_ROW else autograd(self.step).collector(self._value(sighting))
 
     def is_in_graph(self, sighting: Sighting) -> bool:
         return self._start(sighting) is not None
 
-    def _origin(self, sighting: Sighting, is_wrong: Test) -> Node | None:
+    def _origin(self, sighting: Sighting, fault: upstream.Fault) -> Node | None:
         start = self._start(sighting)
-        return None if start is None else self._upstream.origin(start, is_wrong)
+        origin = None if start is None else self._origins(fault).get(start)
+        return None if origin is None else self.step.node(origin)
 
     def frozen(self, sighting: Sighting) -> Reason:
         fate = None if sighting.parameter else self._cuts.cut_before(self._value(sighting))
         return self._cut(fate) if fate else _reason("frozen", "`requires_grad` is False", self._first_stack(sighting))
 
     def no_gradient(self, sighting: Sighting) -> Reason:
-        node = self._origin(sighting, is_missing)
+        node = self._origin(sighting, "missing")
         if node and node.name.startswith("Compiled"):
             remedy = "record with `eager=True` to see the line"
             return _reason("compiled", "the way to the loss is cut inside a compiled region", node.stack, remedy)
@@ -137,7 +138,7 @@ class Reasons:
         return _reason(slug, explanation.format(op=op.operator.short_name, dtype=dtype), op.stack, remedy)
 
     def zero(self, sighting: Sighting) -> Reason:
-        node = self._origin(sighting, is_zero)
+        node = self._origin(sighting, "zero")
         if node is None:
             return _reason("all-zero", "its gradient is all zero", self._first_stack(sighting))
         explanation = f"its gradient is all zero: `{node.name}` received a gradient and passed on only zeros"
@@ -146,7 +147,7 @@ class Reasons:
 
     def non_finite(self, sighting: Sighting) -> Reason:
         remedy = "`nananalyze first-bad` follows it back to where it was born"
-        node = self._origin(sighting, is_non_finite)
+        node = self._origin(sighting, "non-finite")
         explanation = f"its gradient holds inf or nan in step {sighting.step}"
         if node is None:
             return _reason("non-finite", explanation, (), remedy)
@@ -155,7 +156,7 @@ class Reasons:
     def stale_copy(self, sighting: Sighting) -> Reason | None:
         """The leaf gets gradients and updates, but the model goes on reading a copy that was made once."""
         start = self._start(sighting)
-        found = None if start is None else self._upstream.stale_copy(start)
+        found = None if start is None else upstream.stale_copy(self.step, start)
         if found is None or self.first_use(sighting) is not None:
             return None
         copy, user = found
@@ -166,10 +167,10 @@ class Reasons:
 
     def not_leaf(self, sighting: Sighting) -> Reason | None:
         """A tensor that stands in for a weight, but is only another form of a leaf that nothing updates."""
-        leaf = None if sighting.node == NO_ROW else self._upstream.leaf_behind(sighting.node)
+        leaf = None if sighting.node == NO_ROW else upstream.leaf_behind(self.step, sighting.node)
         if not sighting.parameter and (leaf is None or not self._is_stray(leaf)):
             return None
-        made_on = () if sighting.node == NO_ROW else self._upstream.node(sighting.node).stack
+        made_on = () if sighting.node == NO_ROW else self.step.node(sighting.node).stack
         explanation = "it is not a leaf, but the result of a reshape, `.to()` or other op, so it keeps no gradient"
         return _reason("not-leaf", explanation, made_on or self._first_stack(sighting), _MAKE_A_LEAF)
 
@@ -177,8 +178,8 @@ class Reasons:
         """Neither a parameter nor computed from other tensors, as the inputs that a checkpoint detaches are."""
         step = self.step
         marked = step.column("marks", "value")[step.column("marks", "role") == Role.PARAMETER]
-        maker = int(step.producers[leaf.index])
-        is_computed = maker != NO_ROW and bool(step.op(maker).inputs) and not leaf.flags & ValueFlag.OUTSIDE
+        maker = producer(step, leaf)
+        is_computed = maker is not None and bool(maker.inputs) and not leaf.flags & ValueFlag.OUTSIDE
         return not is_computed and leaf.storage not in step.column("values", "storage")[marked]
 
     def no_optimizer(self, sighting: Sighting) -> Reason:
@@ -191,7 +192,8 @@ class Reasons:
         write = self._last_write(sighting)
         stack = write.stack if write else self._update_stack(sighting)
         if sighting.content_at_update in ("none", "zero"):
-            if self._others_kept_gradients(sighting) and (detach := self._cuts.detach_of(self._value(sighting))):
+            others_have_gradients = sighting.optimizer in self._optimizers_with_gradients
+            if others_have_gradients and (detach := self._cuts.detach_of(self._value(sighting))):
                 return self._cut(Fate(How.REWRAPPED, detach.index))  # the gradient went to a leaf that shares its data
             explanation = "`backward` made a gradient for its data, but by the optimizer's step it had none"
             return _reason("cleared", explanation, stack, "call `zero_grad` before `backward`, or after `step`")
@@ -215,20 +217,20 @@ class Reasons:
     def _is_noise(self, sighting: Sighting) -> bool:
         """Vanishing gradients shrink a whole layer; a gradient that cancels shrinks one tensor of it."""
         layer = (self._value(sighting).name or "").rpartition(".")[0]
-        siblings = [norm for name, norm in self._norms.items() if name.rpartition(".")[0] == layer]
-        return sighting.norm is not None and sighting.norm < _NOISE * max(siblings, default=0.0)
+        return sighting.norm is not None and sighting.norm < _NOISE * max(self._norms_by_layer[layer], default=0.0)
 
     @cached_property
-    def _norms(self) -> dict[str, float]:
-        return gradient_norms(self.step)
+    def _norms_by_layer(self) -> dict[str, list[float]]:
+        norms = defaultdict[str, list[float]](list)
+        for name, norm in gradient_norms(self.step).items():
+            norms[name.rpartition(".")[0]].append(norm)
+        return norms
 
-    def _others_kept_gradients(self, sighting: Sighting) -> bool:
-        """`zero_grad` would have cleared those of its whole optimizer."""
-        texts = self.step.texts
-        marks = (
-            mark for mark in mark_rows(self.step, Role.GRADIENT) if texts.name(mark.optimizer) == sighting.optimizer
-        )
-        return any(mark.value != NO_ROW and self.step.value_peaks[mark.value] for mark in marks)
+    @cached_property
+    def _optimizers_with_gradients(self) -> set[str | None]:
+        """`zero_grad` clears all the gradients of an optimizer, so it did not run on these."""
+        marks = (mark for mark in mark_rows(self.step, Role.GRADIENT) if mark.value != NO_ROW)
+        return {self.step.texts.name(mark.optimizer) for mark in marks if self.step.value_peaks[mark.value]}
 
     def _learning_rates(self, sighting: Sighting) -> list[float]:
         updates = [note.facts for note in self.step.notes("update") if note.op <= sighting.update_position]
@@ -237,9 +239,7 @@ class Reasons:
         return [float(rate) for rate in rates if isinstance(rate, int | float)]
 
     def _last_write(self, sighting: Sighting) -> Op | None:
-        step = self.step
-        storages = step.column("values", "storage")[step.column("operands", "value")]
-        writers = step.operand_ops[(storages == self._value(sighting).storage) & step.operand_is_output]
+        step, writers = self.step, dataflow(self.step).outputs(self._value(sighting).storage).ops
         ops = (step.op(index) for index in reversed(writers[writers < sighting.update_position].tolist()))
         return next((op for op in ops if op.phase == "optimizer" and "view" not in op.operator.traits), None)
 

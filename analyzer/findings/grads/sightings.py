@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from analyzer.dataflow.autograd import autograd
+from analyzer.dataflow.index import dataflow
 from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
 from analyzer.findings.grads.norms import Norms, was_skipped
 from analyzer.reading.step import Step
@@ -64,9 +66,13 @@ class Sightings:
         fresh = {note.facts["name"]: note.facts for note in seen.step.notes("name") if note.facts["value"] != NO_ROW}
         self._named |= {name: (seen.storages[facts["value"]], facts) for name, facts in fresh.items()}
         for name, (storage, facts) in self._named.items():
-            values = np.flatnonzero(seen.step.column("values", "storage") == storage)
+            values = dataflow(seen.step).values_in(storage)
             if len(values):
                 yield name, seen.named(facts["value"] if name in fresh else int(values[0]), facts)
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return chain([name], (f"{name}#{number}" for number in count(2)))
 
 
 class _Step:
@@ -75,6 +81,7 @@ class _Step:
         self.backward = bool((step.column("marks", "role") == Role.ROOT).any())
         self.storages: list[int] = step.column("values", "storage").tolist()
         self._norms = Norms(step)
+        self._spellings: dict[str, Iterator[str]] = {}  # resumed, since thousands of leaves may share a name
         self._skipped = was_skipped(step)
         self._measured = step.summary_rows != NO_ROW
         self._fingerprints = step.summary_column("fingerprint")
@@ -89,7 +96,7 @@ class _Step:
         return "non-finite" if self.step.value_kinds[value] else "zero" if self._zero[value] else "some"
 
     def _take_gradient(self, sighting: Sighting, value: int, *, scaled: bool = True) -> None:
-        """Of several backward passes, the one that says most counts."""
+        """Of several backward passes, keeps the gradient that comes latest in `_CONTENTS`."""
         content = self._content(value)
         if _CONTENTS.index(content) >= _CONTENTS.index(sighting.content):
             sighting.content, sighting.norm = content, self._norms.of(value, scaled=scaled)
@@ -119,18 +126,15 @@ class _Step:
         return found
 
     def _add_leaves(self, found: dict[str, Sighting]) -> None:
-        """The graph also has the leaves that no module or optimizer holds, and each as it was before any update."""
-        step, leaves = self.step, self.step.column("nodes", "leaf")
+        """Adds what only the autograd graph shows: leaves in no module or optimizer, and contents before updates."""
         by_place = {self._place(sighting.value): sighting for sighting in found.values()}
-        for node in np.flatnonzero(leaves != NO_ROW).tolist():
-            leaf = int(leaves[node])
+        for node, leaf in autograd(self.step).leaves.items():
             if sighting := by_place.get(self._place(leaf)):
                 sighting.requires_grad = True  # even if it was frozen again by the end of the step
                 self._take_contents(sighting, leaf)
-            elif step.producers[leaf] == NO_ROW:
-                sighting = by_place[self._place(leaf)] = found[self._free_name(leaf, found)] = self._sighting(
-                    leaf, True
-                )
+            elif dataflow(self.step).producers[leaf] == NO_ROW:
+                sighting = self._sighting(leaf, True)
+                by_place[self._place(leaf)] = found[self._free_name(leaf, found)] = sighting
                 sighting.parameter = self._has_flag(leaf, ValueFlag.PARAMETER)
                 sighting.declared = self._has_flag(leaf, ValueFlag.PARAMETER | ValueFlag.NAMED)
                 self._take_versions(sighting)
@@ -139,7 +143,7 @@ class _Step:
     def _free_name(self, leaf: int, taken: Container[str]) -> str:
         value = self.step.value(leaf)
         name = value.name or f"unnamed {form(value)}"
-        return next(free for free in chain([name], (f"{name}#{number}" for number in count(2))) if free not in taken)
+        return next(free for free in self._spellings.setdefault(name, _numbered(name)) if free not in taken)
 
     def _take_received(self, sighting: Sighting, node: int, slot: int) -> None:
         received = self.step.node(node).received.get(slot)
@@ -150,7 +154,7 @@ class _Step:
 
     def _take_versions(self, sighting: Sighting) -> None:
         place = self._place(sighting.value)
-        for value in np.flatnonzero(self.step.column("values", "storage") == place[0]).tolist():
+        for value in dataflow(self.step).values_in(place[0]).tolist():
             if self._place(value) == place:
                 self._take_contents(sighting, value)
 
@@ -165,7 +169,7 @@ class _Step:
         sighting.parameter = sighting.leaf and self._has_flag(value, ValueFlag.PARAMETER)
         if sighting.leaf:
             self._take_versions(sighting)
-            sharing = np.flatnonzero(step.column("values", "storage") == self.storages[value])
+            sharing = dataflow(step).values_in(self.storages[value])
             nodes = np.isin(step.column("nodes", "leaf"), sharing) & sighting.requires_grad
         else:
             nodes = step.column("nodes", "sequence") == facts["sequence"]

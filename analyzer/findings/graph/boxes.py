@@ -75,11 +75,10 @@ class Boxes:
     @cached_property
     def _roles(self) -> dict[int, str]:
         prefixes = {Role.GRADIENT: "gradient of ", Role.STATE: "", Role.BUFFER: "", Role.PARAMETER: ""}
-        columns = (self._step.column("marks", name).tolist() for name in ("role", "name", "value"))
         name_of = self._step.texts.name
         return {
             value: f"{prefixes[role]}{name_of(name)}"
-            for role, name, value in zip(*columns, strict=True)
+            for role, name, value in self._step.tuples("marks", "role", "name", "value")
             if role in prefixes and value != NO_ROW and name_of(name)
         }
 

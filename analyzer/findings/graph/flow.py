@@ -1,13 +1,15 @@
 """The dataflow of one step, or its autograd graph, in one form. Both point the way of the forward pass."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from analyzer.dataflow.autograd import autograd
+from analyzer.dataflow.index import dataflow
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Frame
 from analyzer.reading.step import Step
@@ -62,7 +64,8 @@ def op_flow(step: Step, phases: Collection[Phase], above: float | None) -> Flow:
     views = _view_ops(step)
     values, flags = step.column("operands", "value"), step.column("operands", "flags")
     ops, is_output = step.operand_ops, step.operand_is_output
-    makers = _makers(step)
+    flow = dataflow(step)
+    makers = np.where(flow.producers == NO_ROW, flow.writers, flow.producers)
     vertices = np.where(np.append(drawn, False)[makers], makers, len(step) + np.arange(len(makers)))
 
     order = np.flatnonzero(drawn).tolist()
@@ -85,16 +88,14 @@ def op_flow(step: Step, phases: Collection[Phase], above: float | None) -> Flow:
 
 def node_flow(step: Step, above: float | None) -> Flow:
     bad_values = _bad_values(step, above)
-    leaves = {node: value for node, value in enumerate(step.column("nodes", "leaf").tolist()) if value != NO_ROW}
+    leaves = autograd(step).leaves
     by_sequence = np.argsort(step.column("nodes", "sequence"), kind="stable").tolist()
     order = [node for node in by_sequence if node not in leaves]
 
     is_bad = bad_values[step.column("gradients", "value")]
-    columns = (step.column("gradients", name)[is_bad].tolist() for name in ("node", "emitted", "slot"))
-    bad_gradients = set(zip(*columns, strict=True))
+    bad_gradients = set(step.tuples("gradients", "node", "emitted", "slot", rows=is_bad))
     sources: Edges = {node: {} for node in order}
-    edges = (step.column("edges", name).tolist() for name in ("node", "slot", "target"))
-    for node, slot, target in zip(*edges, strict=True):
+    for node, slot, target in step.tuples("edges", "node", "slot", "target"):
         if node in sources and target != NO_ROW:
             sources[node][target] = (node, 1, slot) in bad_gradients or sources[node].get(target, False)
     bad = {node for node, emitted, _ in bad_gradients if emitted}
@@ -131,47 +132,19 @@ def without_views(flow: Flow, keep: Collection[int]) -> Flow:
     linked = {vertex: own for vertex, own in sources.items() if own or vertex in used or vertex in keep}
     sources = linked or sources  # drops strays such as the `ones_like` that seeds a backward pass
     leaves = {leaf: value for leaf, value in flow.leaves.items() if leaf in used}
-    return Flow(
-        flow.step,
-        flow.backward,
-        list(sources),
-        sources,
-        leaves,
-        flow.modules,
-        set(),
-        flow.bad,
-        flow.names,
-        flow.bad_values,
-    )
+    return replace(flow, order=list(sources), sources=sources, leaves=leaves, views=set())
 
 
 def _bad_values(step: Step, above: float | None) -> NDArray[np.bool_]:
     """One more entry than there are values, which answers for NO_ROW."""
     bad = step.value_kinds != 0
     if above is not None:
-        layouts = step.column("values", "layout")
-        floats = [key for key in np.unique(layouts).tolist() if step.texts.layout(key).dtype in FLOAT_LIMITS]
-        bad |= (step.value_peaks > above) & np.isin(layouts, floats)
+        bad |= (step.value_peaks > above) & step.values_where(lambda layout: layout.dtype in FLOAT_LIMITS)
     return np.append(bad & (step.column("values", "flags") & int(ValueFlag.UNWRITTEN) == 0), False)
 
 
-def _makers(step: Step) -> NDArray[np.int32]:
-    """For each value, the op that made it, or that last wrote its storage through another view."""
-    storages, versions = step.column("values", "storage"), step.column("values", "version")
-    writes = step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.WRITTEN) != 0)
-    written = step.column("operands", "value")[writes]
-    keys = zip(storages[written].tolist(), versions[written].tolist(), strict=True)
-    writers = dict(zip(keys, step.operand_ops[writes].tolist(), strict=True))
-    makers = step.producers.copy()
-    for value in np.flatnonzero(makers == NO_ROW).tolist():
-        makers[value] = writers.get((storages.item(value), versions.item(value)), NO_ROW)
-    return makers
-
-
 def _view_ops(step: Step) -> NDArray[np.bool_]:
-    operators = step.column("ops", "operator")
-    views = [key for key in np.unique(operators).tolist() if "view" in step.texts.operator(key).traits]
-    return np.isin(operators, views)
+    return step.ops_where(lambda operator: "view" in operator.traits)
 
 
 def _given_names(step: Step) -> list[tuple[int, str]]:
@@ -186,15 +159,14 @@ def _node_names(step: Step, forward_ops: NDArray[Any], leaves: dict[int, int]) -
     node_of_leaf = {value: node for node, value in leaves.items()}
     names: dict[int, list[str]] = {}
     for value, name in _given_names(step):
-        node = node_of_leaf.get(value, node_of_op.get(int(step.producers[value])))
+        node = node_of_leaf.get(value, node_of_op.get(dataflow(step).producers.item(value)))
         if node is not None:
             names.setdefault(node, []).append(name)
     return names
 
 
 def _texts(step: Step, string_ids: NDArray[Any]) -> list[str]:
-    texts = {key: step.texts.name(key) or "" for key in np.unique(string_ids).tolist()}
-    return [texts[key] for key in string_ids.tolist()]
+    return [step.texts.name(key) or "" for key in string_ids.tolist()]
 
 
 def _indices(mask: NDArray[np.bool_]) -> set[int]:

@@ -10,6 +10,18 @@ Array = NDArray[Any]
 _DENSE_IDS = 1 << 22
 
 
+class Groups:
+    """The rows that hold each key, in order."""
+
+    def __init__(self, keys: Array) -> None:
+        self._order = np.argsort(keys, kind="stable")
+        self._keys = keys[self._order]
+
+    def __getitem__(self, key: int) -> Array:
+        wanted = self._keys.dtype.type(key)  # with any other type, NumPy would convert all the keys for each search
+        return self._order[self._keys.searchsorted(wanted) : self._keys.searchsorted(wanted, "right")]
+
+
 def token(*columns: Array) -> Array:
     """One 64-bit hash for each row."""
     hashed = np.zeros(len(columns[0]), np.uint64)

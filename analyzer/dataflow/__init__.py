@@ -1,0 +1,1 @@
+"""Which ops made, read and wrote a value: indexed once for each step, and shared by the findings."""
