@@ -38,7 +38,7 @@ class Facts(NamedTuple):
     updates_statistics: bool = False  # `running_mean` and `running_var`
     is_view: bool = False
     view: Literal["alias", "reshape", "permute", "other", None] = None  # for one that may keep all the elements
-    pointwise: bool = False
+    pointwise: bool = False  # each element of the result depends only on the same element of each operand
     runs_alone: bool = False  # its kernel calls no other op
     scratch: tuple[int, ...] = ()  # the results that hold unwritten memory, and so differ between equal runs
     work_space: bool = False  # the results after the first serve its backward, and may hold inf by design
@@ -77,7 +77,7 @@ class Facts(NamedTuple):
     picks_targets: bool = False
 
     # How it makes an inf or a nan.
-    fails: tuple[Fails, ...] = ()  # the first that holds is the cause
+    fails: tuple[Fails, ...] = ()  # of a pointwise op; the first that holds is the cause
     divides: tuple[str | None, str] | None = None  # the arguments above and below the line; None stands for 1
     kernel: Literal["adam", "ctc", "determinant", "pivot", "variance", "weight_norm", None] = None  # see `first_bad`
     no_pole: bool = False  # from finite operands, it gives an inf only by overflowing

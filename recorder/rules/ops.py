@@ -236,7 +236,8 @@ _op("_c10d_functional.wrap_tensor_autograd", "is_view")
 # Whole families.
 _op("*_like new_* sym_* is_same_size record_stream has_compatible_shallow_copy_type", "reads_shape")
 _op("linalg_*", "steep", unless="*.linalg_vector_norm")
-_op("nll_loss*", "picks_targets", activations=1)  # the second result is the total weight
+_op("nll_loss*", activations=1)  # the second result is the total weight
+_op("nll_loss*_forward", "picks_targets")
 _op("*attention*", "exponential invariant tf32")
 
 # These words mean the same in any library, whose fused kernels would otherwise be taken for faults.

@@ -1,17 +1,9 @@
 """What `first-bad` answers."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from analyzer.reading.model import Frame, Op, Value
-
-
-class Cause(NamedTuple):
-    slug: str
-    explanation: str
-    remedy: str | None = None
-    zero: str | None = None  # the argument whose zero did it
-    huge: bool = False  # whether the size of its operands did it
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,18 @@ from analyzer.findings.first_bad import lineage, numbers
 from analyzer.findings.first_bad.backward import loss_is_finite, scales_loss
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.harms import Suspect
-from analyzer.findings.first_bad.masks import MATRIX_PRODUCTS, read_places
+from analyzer.findings.first_bad.masks import read_places
 from analyzer.findings.first_bad.onward import serves_as_mask
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, NEG_INF
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Op, Value
 from recorder.rules import standing
 from recorder.rules.harm import may_hold
-from recorder.rules.ops import COPIES, FILLS_NEW, LOGARITHMS
+from recorder.rules.masks import adds_masks
+from recorder.rules.ops import facts_of
 from recorder.rules.standing import Standing
 from recorder.tracefile.schema import Role
 
-# These pick among their operands, so they give an inf only when there is nothing else to pick.
-_PICKS = frozenset("logsumexp amax amin max min aminmax topk kthvalue median max_pool2d_with_indices".split())
 _NOBODY: frozenset[Carrier] = frozenset()
 _MAX_BLAMED = 64  # for one carrier: the earliest ones
 
@@ -122,7 +121,7 @@ def _is_exact_negative(carrier: Carrier) -> bool:
     summary = carrier.value.summary
     if carrier.origin is Origin.OUTSIDE:
         return carrier.kind == NEG_INF or (carrier.kind == LARGE and summary is not None and summary.max <= 0)
-    is_log = carrier.op is not None and carrier.op.operator.family in LOGARITHMS
+    is_log = carrier.op is not None and carrier.op.operator.facts.logarithm
     return carrier.kind == NEG_INF and carrier.origin is Origin.COMPUTED and is_log
 
 
@@ -150,24 +149,20 @@ def _python_number(flow: Flow, culprit: Carrier, is_nan: bool) -> Standing:
     assert op is not None
     step = flow.step_of(op)
     is_constant = step.file.format == 1 or numbers.is_constant(step, op, culprit.kind)
-    is_padding = "moves" in op.operator.traits or op.operator.family in FILLS_NEW
+    is_padding = "moves" in op.operator.traits or op.operator.facts.fills_new
     return standing.from_python(is_nan=is_nan, is_constant=is_constant, is_padding=is_padding)
 
 
 def _adds_masks(carrier: Carrier) -> bool:
     """Whether it is the -inf that two finite masks overflow to."""
     op, limits = carrier.op, FLOAT_LIMITS.get(carrier.value.dtype)
-    if (
-        op is None
-        or limits is None
-        or (op.operator.family, carrier.kind, carrier.origin) != ("add", NEG_INF, Origin.COMPUTED)
-    ):
+    if op is None or limits is None or (carrier.kind, carrier.origin) != (NEG_INF, Origin.COMPUTED):
         return False
-    return sum(standing.is_finite_mask(each.summary.min, limits.max) for each in op.inputs if each.summary) == 2
+    return adds_masks(op.operator.key, (each.summary.min / limits.max for each in op.inputs if each.summary))
 
 
 def _only_copies(path: list[Carrier]) -> bool:
-    return all(each.op and each.op.operator.family in COPIES for each in path if each.output is not None)
+    return all(each.op and each.op.operator.facts.copies for each in path if each.output is not None)
 
 
 def _of_origins(blamed: set[Carrier], origins: frozenset[standing.Origin]) -> set[Carrier]:
@@ -181,11 +176,10 @@ def _reduces(carrier: Carrier) -> bool:
     op = carrier.op
     if op is None or not carrier.upstream or {"moves", "pointwise"} & op.operator.traits:
         return False
-    family = op.operator.family
-    if family in _PICKS or op.arguments.get("reduce") in _PICKS:
+    if op.operator.facts.picks or facts_of(f"aten.{op.arguments.get('reduce')}").picks:
         return False
     shrinks = any(op.inputs[place].layout.numel > carrier.value.layout.numel for place in read_places(op))
-    return shrinks or "loss" in family or family in MATRIX_PRODUCTS
+    return shrinks or op.operator.facts.mixes_in
 
 
 def _towards_harm(ends: list[Carrier]) -> dict[Carrier, Carrier | None]:

@@ -21,7 +21,6 @@ from analyzer.findings.first_bad.scan import INF, LARGE, NAN, each_kind, kinds_o
 from analyzer.reading.model import Op, Value
 from analyzer.reading.run import Run
 from analyzer.reading.step import Step
-from recorder.rules import ops
 from recorder.tracefile.schema import OperandFlag, OpFlag, ValueFlag
 
 _MAX_BYTE_MOVES = 64
@@ -106,7 +105,7 @@ class Flow:
         """Follows the recorder's own note of where it began: past steps that were not kept, or to a `torch.tensor`."""
         trace, found = self.run.trace(rank), []
         for birth in births_behind(trace.step(value.step), value, is_nan=kind == NAN):
-            is_lifted = trace.texts.operator(birth["operator"]).family == "lift_fresh"
+            is_lifted = trace.texts.operator(birth["operator"]).facts.lifts
             if (is_lost or is_lifted) and kind != LARGE and (born := value_at(trace, birth)) is not None:
                 reader = trace.step(born.step).op(birth["op"]) if birth["op"] >= 0 else None
                 for own_kind in each_kind(kinds_of(born, self.above) & (NAN if birth["is_nan"] else INF)):
@@ -198,7 +197,7 @@ class Flow:
     def _explore(self, carrier: Carrier) -> None:
         op, output, kind = carrier.op, carrier.output, carrier.kind
         assert op is not None and output is not None
-        if "collective" in op.operator.traits and op.operator.family != "wait_tensor":
+        if "collective" in op.operator.traits and op.operator.facts.role != "wait":
             self._explore_collective(carrier, op)
             return
         if not _is_float(carrier.value) and _moves_bytes(op):
@@ -256,7 +255,7 @@ def _is_float(value: Value) -> bool:
 
 
 def _moves_bytes(op: Op) -> bool:
-    is_move = "moves" in op.operator.traits or op.operator.family in ops.COPIES
+    is_move = "moves" in op.operator.traits or op.operator.facts.copies
     return is_move and not any(_is_float(op.inputs[place]) for place in read_places(op))
 
 
@@ -269,7 +268,7 @@ def _only_places(op: Op) -> bool:
 
 def lifted_by(step: Step, value: Value) -> Op | None:
     """The op with which the step built the value from Python or NumPy data."""
-    return next((op for op in _ops_taking(step, value)[:1] if op.operator.family == "lift_fresh"), None)
+    return next((op for op in _ops_taking(step, value)[:1] if op.operator.facts.lifts), None)
 
 
 def _ops_taking(step: Step, value: Value) -> list[Op]:

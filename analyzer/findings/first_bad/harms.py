@@ -19,7 +19,6 @@ from recorder.rules.standing import Origin
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
 _ROLE_NAMES = {Role.ROOT: "loss", Role.RESULT: "loss"}
-_MENDS = frozenset("nan_to_num clamp clamp_min clamp_max masked_fill index_put".split())
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Harms:
         for note in step.notes("result"):
             number = float(note.facts["number"])
             if not np.isfinite(number) or (self._above is not None and abs(number) > self._above):
-                items = (op for op in _ops_backwards(step) if op.operator.family == "local_scalar_dense")
+                items = (op for op in _ops_backwards(step) if op.operator.facts.gives == "number")
                 value = next((op.inputs[0] for op in items if kinds_of(op.inputs[0], self._above)), None)
                 yield Suspect(
                     Harm("loss", note.facts["name"], step.number, self._trace.rank, value), Role.RESULT, note.op
@@ -135,7 +134,7 @@ class Harms:
         sharing = flow.values_in(value.storage)
         for later in map(step.value, sharing[flow.data[sharing] > data_of(value)].tolist()):
             if later.layout == value.layout and not kinds_of(later, self._above) and (op := producer(step, later)):
-                return op.operator.family in _MENDS
+                return op.operator.facts.mends
         return False
 
     def _only_scaling_broke(self, step: Step, value: Value) -> bool:

@@ -12,13 +12,6 @@ from recorder.tracefile.schema import Kind
 
 _MAX_HOPS = 200
 _STEPS_SAMPLED = 200
-_KEEPS_ZERO = frozenset(
-    "sqrt abs neg pow square clone to_copy copy mul div index index_select gather cat stack".split()
-)
-_SUMS = frozenset("sum mean add amax norm linalg_vector_norm".split())  # zero only from zeros, unless signs cancel
-_EXPONENTIALS = frozenset("exp exp2 softmax sigmoid softplus".split())  # never 0 but by underflow
-_UNDERFLOWS = _EXPONENTIALS | frozenset("to_copy copy mul div pow square prod cumprod addcmul".split())
-_ADDS_EPSILON = {"add": ("other", "scalar"), "clamp": ("min",), "clamp_min": ("min", "scalar")}
 
 
 def _has_zeros(value: Value) -> bool:
@@ -32,11 +25,11 @@ def lost_epsilon(writers: Writers, value: Value) -> tuple[Op, float] | None:
         if write is None or write.value.dtype not in FLOAT_LIMITS:
             return None
         op = write.op
-        for name in _ADDS_EPSILON.get(op.operator.family, ()):
+        for name in op.operator.facts.epsilon:
             epsilon = op.arguments.get(name)
             if isinstance(epsilon, float) and 0 < epsilon <= FLOAT_LIMITS[write.value.dtype].smallest / 2:
                 return op, epsilon
-        if op.operator.family not in ("sqrt", "to_copy", "clone"):
+        if not op.operator.facts.keeps_epsilon:
             return None
         value = op.inputs[read_places(op, write.output)[0]]
     return None
@@ -48,10 +41,10 @@ def _zero_maker(writers: Writers, value: Value) -> tuple[Write | None, Value]:
         write = writers.last(value)
         if write is None or _multiplies_by_zero(write.op):
             return write, value
-        family, operands = write.op.operator.family, _operands(write)
+        facts, operands = write.op.operator.facts, _operands(write)
         with_zeros = [each for each in operands if _has_zeros(each)]
-        cannot_cancel = "norm" in family or all(each.summary and each.summary.min >= 0 for each in operands)
-        if len(with_zeros) != 1 or not (family in _KEEPS_ZERO or (family in _SUMS and cannot_cancel)):
+        cannot_cancel = all(each.summary and each.summary.min >= 0 for each in operands)
+        if len(with_zeros) != 1 or not (facts.keeps_zero or (facts.sums_zeros and cannot_cancel)):
             return write, value
         value = with_zeros[0]
     return writers.last(value), value
@@ -63,14 +56,18 @@ def _operands(write: Write) -> list[Value]:
 
 
 def _multiplies_by_zero(op: Op) -> bool:
-    return op.operator.family == "mul" and op.arguments.get("other") == 0
+    return op.operator.key == "aten.mul" and op.arguments.get("other") == 0
 
 
 def _underflows(write: Write) -> bool:
-    family, operands = write.op.operator.family, _operands(write)
-    if family not in _UNDERFLOWS or _multiplies_by_zero(write.op) or any(each.kinds for each in operands):
+    facts, operands = write.op.operator.facts, _operands(write)
+    if (
+        not (facts.underflows or facts.never_zero)
+        or _multiplies_by_zero(write.op)
+        or any(each.kinds for each in operands)
+    ):
         return False
-    return family in _EXPONENTIALS or not any(map(_has_zeros, operands))
+    return facts.never_zero or not any(map(_has_zeros, operands))
 
 
 def zero_underflowed(writers: Writers, value: Value) -> bool:
@@ -86,8 +83,12 @@ def zero_origin(writers: Writers, value: Value, what: str) -> str | None:
     op, operands = write.op, _operands(write)
     if _multiplies_by_zero(op):
         return f"{what} is 0 because {op_at(op)} multiplies by 0"
-    divides = op.operator.family in ("reciprocal", "rsqrt", "div")
-    if divides and not any(map(_has_zeros, operands)) and operands[-1].kinds & ~Kind.NAN:
+    if (
+        op.operator.facts.divides
+        and not op.operator.facts.jumps
+        and not any(map(_has_zeros, operands))
+        and operands[-1].kinds & ~Kind.NAN
+    ):
         return f"{what} is 0 because {op_at(op)} divides by inf"
     return f"{what} {'underflowed to 0 in' if _underflows(write) else 'has its 0 from'} {op_at(op)}"
 

@@ -13,14 +13,6 @@ from analyzer.reading.step import Step
 from recorder.tracefile.schema import Kind, OperandFlag
 
 MAX_ELEMENTS = 1 << 22
-MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
-_ELEMENTWISE_LOSSES = frozenset(
-    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss".split()
-)
-_ALONG_DIM = frozenset(
-    "sum nansum mean prod amax amin max min logsumexp std var std_mean var_mean norm linalg_vector_norm softmax"
-    " safe_softmax log_softmax softmax_backward_data log_softmax_backward_data cumsum cumprod logcumsumexp".split()
-)
 
 
 def is_uniform(value: Value, kind: int) -> bool:
@@ -89,16 +81,16 @@ class Link:
 
 def link(op: Op, place: int, output: int, kind: int) -> Link | None:
     """None when any output element may depend on any element of the operand."""
-    operand, made, family = op.inputs[place].shape, op.outputs[output].shape, op.operator.family
+    operand, made, facts = op.inputs[place].shape, op.outputs[output].shape, op.operator.facts
     name = argument_name(op, place)
-    is_addend = family in ("addmm", "baddbmm") and name == "self"
-    is_unreduced_loss = family.removesuffix("_backward") in _ELEMENTWISE_LOSSES and bool(made)
-    if "pointwise" in op.operator.traits or is_addend or is_unreduced_loss or (family == "log_softmax" and kind != NAN):
+    is_addend, is_unreduced_loss = facts.has_addend and name == "self", facts.elementwise_loss and bool(made)
+    keeps_infs_apart = facts.softmax and facts.in_log_space and kind != NAN
+    if "pointwise" in op.operator.traits or is_addend or is_unreduced_loss or keeps_infs_apart:
         return _checked(Link(operand, made, (1,) * (len(made) - len(operand)) + operand, made))
-    if family in MATRIX_PRODUCTS:
+    if facts.matmul:
         inner = len(made) - (2 if name in ("mat2", "batch2") else 1)
         return _checked(Link(operand, made, operand, made, (inner,)))
-    if family in _ALONG_DIM and operand and (dims := _dims(op.arguments.get("dim"), len(operand))):
+    if facts.along_dim and operand and (dims := _dims(op.arguments.get("dim"), len(operand))):
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(operand))
         return _checked(Link(operand, made, operand, made if len(made) == len(operand) else kept, dims))
     return None
@@ -106,7 +98,7 @@ def link(op: Op, place: int, output: int, kind: int) -> Link | None:
 
 def picked_by_targets(step: Step, op: Op, place: int, wanted: Mask) -> Mask:
     """The log-probabilities that `nll_loss` reads for the wanted outputs, if its targets were saved."""
-    if op.operator.family not in ("nll_loss_forward", "nll_loss2d_forward") or argument_name(op, place) != "self":
+    if not op.operator.facts.picks_targets or argument_name(op, place) != "self":
         return None
     scores, targets = op.inputs[place], saved_array(step, op.inputs[place + 1])
     if targets is None or not targets.ndim or len(scores.shape) < 2 or scores.layout.numel > MAX_ELEMENTS:

@@ -16,7 +16,6 @@ from recorder.tracefile.schema import OperandFlag, ValueFlag
 
 _STEPS_SEARCHED = 16
 _VALUES_SEARCHED = 64
-_ITEM_FAMILIES = ("local_scalar_dense", "item")
 
 
 def is_constant(step: Step, op: Op, kind: int) -> bool:
@@ -27,7 +26,7 @@ def is_constant(step: Step, op: Op, kind: int) -> bool:
 
 def number_behind(trace: Trace, op: Op, kind: int, above: float | None) -> Value | None:
     """The tensor that can have given the op a Python number of this kind."""
-    is_fill = "moves" in op.operator.traits and op.operator.family != "index_put"
+    is_fill = "moves" in op.operator.traits and op.operator.key != "aten.index_put"
     if kind != LARGE and (is_constant(trace.step(op.step), op, kind) or (is_fill and kind != NAN)):
         return None
     if item := _latest_item(trace, op, kind, above):
@@ -83,7 +82,7 @@ def _is_dead_end(step: Step, value: Value, op: Op) -> bool:
 
 @once_per_step
 def _all_items(step: Step) -> Array:
-    return np.flatnonzero(step.ops_where(lambda operator: operator.family in _ITEM_FAMILIES))
+    return np.flatnonzero(step.ops_where(lambda operator: operator.facts.gives == "number"))
 
 
 def _items(step: Step, stop: int | None) -> Array:
@@ -114,6 +113,6 @@ def _was_constant(trace: Trace, op: Op, item: Op) -> bool:
             step = trace.step(number)
             is_same = (step.column("ops", "stack") == stack) & (step.column("ops", "operator") == operator)
             earlier = np.flatnonzero(is_same[: item.index if number == item.step else None])
-            if len(earlier) and op.operator.family != "lift_fresh":
+            if len(earlier) and not op.operator.facts.lifts:
                 return step.op(int(earlier[-1])).arguments == op.arguments
     return False

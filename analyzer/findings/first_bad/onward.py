@@ -7,7 +7,6 @@ import numpy as np
 
 from analyzer.dataflow.index import data_of, dataflow
 from analyzer.findings.first_bad.masks import read_places
-from analyzer.findings.first_bad.operands import SOFTMAX
 from analyzer.findings.first_bad.scan import LARGE, NAN, NEG_INF, kinds_of
 from analyzer.reading.model import Op, Value
 from analyzer.reading.step import Step
@@ -15,14 +14,6 @@ from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import OperandFlag
 
 _MAX_OPS = 200
-_EXPONENTIATES = SOFTMAX | {"logsumexp", "logcumsumexp", "logaddexp", "cross_entropy_loss"}
-_SELECTS = frozenset("max amax maximum argmax topk sort cummax max_pool2d_with_indices".split())
-_ADDS = frozenset("add sub rsub addmm baddbmm".split())
-_PASSES_ON = _ADDS | frozenset("to to_copy copy clone contiguous mul div".split())
-
-
-def is_attention(op: Op) -> bool:
-    return "attention" in op.operator.family or "transformer" in op.operator.family
 
 
 def _readers(step: Step, value: Value, after: int, above: float | None) -> Iterator[Op]:
@@ -49,14 +40,15 @@ def _reaches_softmax(step: Step, reached: list[tuple[Value, bool]], above: float
     while pending and len(seen) < _MAX_OPS:
         current, after, was_added = pending.popleft()
         for op in _readers(step, current, after, above):
-            family, moves = op.operator.family, "moves" in op.operator.traits
-            selects = family in _SELECTS or (exp_counts and family == "exp")
-            if family in _EXPONENTIATES or is_attention(op) or (was_added and selects):
+            facts = op.operator.facts
+            selects = facts.mask == "skips" or (exp_counts and op.operator.key == "aten.exp")
+            if facts.softmax or facts.in_log_space or facts.attends or (was_added and selects):
                 return True
-            is_factor = family in ("addmm", "baddbmm") and op.inputs[0].storage != current.storage
-            if op.index not in seen and (moves or family in _PASSES_ON) and not is_factor:
+            is_factor = facts.has_addend and op.inputs[0].storage != current.storage
+            passes_on = facts.moves or facts.copies or facts.mask in ("applies", "scales")
+            if op.index not in seen and passes_on and not is_factor:
                 seen.add(op.index)
-                adds = was_added or (len(read_places(op)) > 1 and family in _ADDS | {"where", "masked_fill"})
+                adds = was_added or (len(read_places(op)) > 1 and facts.mask == "applies")
                 carried = [made for made in op.outputs if kinds_of(made, above) & (NEG_INF | LARGE)]
                 reached += [(made, adds) for made in carried]
                 pending += [(made, op.index + 1, adds) for made in carried]
@@ -72,7 +64,8 @@ def absorber(step: Step, value: Value, after: int, above: float | None) -> Op | 
         for op in _readers(step, current, start, above):
             if op.phase == "backward" and not in_backward:
                 continue
-            weighs = op.operator.family in SOFTMAX - {"log_softmax"} or is_attention(op)
+            facts = op.operator.facts
+            weighs = (facts.softmax and not facts.in_log_space) or facts.attends
             is_weighed_out = weighs and bool(kinds_of(current, above) & NEG_INF) and not kinds_of(value, above) & NAN
             carried = [] if is_weighed_out else [made for made in op.outputs if kinds_of(made, above)]
             is_test = all(made.dtype == "bool" for made in op.outputs)  # such as `isnan`, or `.item()`

@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from analyzer.findings.first_bad import lineage
-from analyzer.findings.first_bad.answer import Cause, Source
+from analyzer.findings.first_bad.answer import Source
 from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
 from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.meetings import births_behind
-from analyzer.findings.first_bad.onward import is_attention
 from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
 from analyzer.findings.first_bad.witness import BadElement, bad_element_of
 from analyzer.reading.model import Mark, Op, Value, own_frame
@@ -18,10 +17,9 @@ from analyzer.reading.saved import saved_array
 from analyzer.reading.step import Step
 from analyzer.reading.trace import Trace
 from analyzer.words import contents, form, number, op_at, place
-from recorder.rules.ops import COPIES
+from recorder.rules.facts import Cause
 from recorder.tracefile.schema import Kind, OpFlag, Role
 
-_SYMBOLS = {"div": "/", "mul": "*", "add": "+", "sub": "-", "pow": "**"}
 _AT_A_POLE = ("zero-over-zero", "division-by-zero", "log-of-zero", "zero-times-inf")
 _STEEP_NODES = ("Sqrt", "Pow", "Acos", "Asin", "Atan2", "Std", "Hypot", "Norm", "LinalgVectorNorm", "Cdist")
 _EIGEN_NODES = ("LinalgEig", "LinalgSvd")
@@ -89,7 +87,7 @@ def _outside_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
     kind, value = KIND_NAMES[carrier.kind], carrier.value
     holder, reader = _holder(step, value), carrier.op
     role = holder and holder.role.name.lower()
-    is_copied = reader and reader.outputs and reader.operator.family in COPIES and carrier.origin is Origin.OUTSIDE
+    is_copied = reader and reader.outputs and reader.operator.facts.copies and carrier.origin is Origin.OUTSIDE
     if reader and is_copied and not holder and (loaded := _holder(step, reader.outputs[0])):  # as by `load_state_dict`
         role, remedy = loaded.role.name.lower(), "check the checkpoint, or whatever else this line copies from"
         return Cause(f"broken-{role}", f"the {role} `{loaded.name}` was loaded with {kind} in it", remedy)
@@ -110,7 +108,7 @@ def _outside_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
     if carrier.op and carrier.op.node == "AccumulateGrad":
         remedy = "clear the gradients with `zero_grad()` first, or start recording earlier"
         return Cause("bad-input", f"the gradient held {kind} before this backward pass", remedy)
-    if carrier.op and carrier.op.operator.family == "lift_fresh":
+    if carrier.op and carrier.op.operator.facts.lifts:
         remedy = "check that data, and the Python or NumPy code that computed it, which is not recorded"
         return Cause("bad-input", f"this line builds a tensor from Python or NumPy data that holds {kind}", remedy)
     return Cause(
@@ -123,10 +121,10 @@ def _outside_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
 def _stands_for_negative_determinant(step: Step, carrier: Carrier) -> bool:
     """`logdet` is `slogdet`, and then a constant nan wherever the sign is -1."""
     op = carrier.op
-    if op is None or carrier.kind != NAN or op.operator.family != "scalar_tensor":
+    if op is None or carrier.kind != NAN or op.operator.key != "aten.scalar_tensor":
         return False
     same_call = (each for each in map(step.op, range(max(op.index - 6, 0), op.index)) if each.stack == op.stack)
-    return any(each.operator.family == "linalg_slogdet" for each in same_call)
+    return any(each.operator.facts.kernel == "determinant" for each in same_call)
 
 
 def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElement) -> Cause:
@@ -144,7 +142,7 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElemen
             "leave the masked elements out here, or check that no target points at one",
         )
     cause = cause_of(element)
-    if cause.slug == "unknown" and is_attention(op) and _has_masked_row(step, op):
+    if cause.slug == "unknown" and op.operator.facts.attends and _has_masked_row(step, op):
         return fully_masked_row()
     operand = element.values.get(cause.zero or "") if cause.slug != "zero-times-inf" else None
     if operand and (lost := lineage.lost_epsilon(flow.writers[op.rank], operand)):
@@ -199,8 +197,8 @@ def _where_trap(forward: Op, cause: Cause) -> Cause:
     else:
         explanation = "the forward inf or nan was discarded, but its branch is still differentiated"
         remedy = "mask the operand before this op, not its result after: `f(torch.where(keep, x, 1.0))`"
-    if forward.operator.family in ("exp", "expm1") and not forward.inputs[0].kinds:
-        remedy = "clamp the operand before this op, or use a stable form: `sigmoid`, `softplus`, `logsumexp`"
+    if not any(value.kinds for value in forward.inputs[:1]):
+        remedy = forward.operator.facts.trap_remedy or remedy
     return Cause("where-trap", f"{explanation}: {cause.explanation}", remedy, cause.zero)
 
 
@@ -214,16 +212,10 @@ def _witness_lines(element: BadElement) -> list[str]:
     at = f"at {list(element.index)}" if element.index else ""
     numbers = [number(each) for each in element.numbers.values()]
     if numbers and element.values.keys() <= element.numbers.keys():
-        if (
-            element.family in ("add", "sub")
-            and len(numbers) == 2
-            and (alpha := element.op.arguments.get("alpha", 1)) != 1
-        ):
+        symbol = element.facts.symbol if len(numbers) == 2 else None
+        if symbol and (alpha := element.op.arguments.get("alpha", 1)) != 1:
             numbers[1] = f"{number(float(alpha))} * {numbers[1]}"
-        is_infix = element.family in _SYMBOLS and len(numbers) == 2
-        formula = (
-            f" {_SYMBOLS[element.family]} ".join(numbers) if is_infix else f"{element.family}({', '.join(numbers)})"
-        )
+        formula = f" {symbol} ".join(numbers) if symbol else f"{element.family}({', '.join(numbers)})"
         return [f"{at}{': ' * bool(at)}{formula}; {spread}"]
     operands = [
         f"{f'`{value.name}`' if value.name else name}: {form(value)}, {contents(value)}"
@@ -236,7 +228,8 @@ def _lineage_lines(flow: Flow, carrier: Carrier, element: BadElement, cause: Cau
     op, writers = element.op, flow.writers[element.op.rank]
     lines: list[str | None] = []
     if cause.zero in element.values:
-        what = "the divisor" if "div" in element.family and (op.node or "Div").startswith("Div") else "the operand"
+        is_quotient = element.facts.divides and element.facts.divides[0]
+        what = "the divisor" if is_quotient and (op.node or "Div").startswith("Div") else "the operand"
         what = "the other factor" if cause.explanation.endswith("0 * inf") else what
         forward = flow.run.trace(op.rank).forward_op(op.step, op.node_index) if cause.slug == "infinite-slope" else None
         zeros = [value for value in forward.inputs[:1] if value.summary and value.summary.zero] if forward else []

@@ -14,6 +14,7 @@ from analyzer.findings.first_bad.scan import INF, LARGE, NAN
 from analyzer.reading.model import Op, Value
 from analyzer.reading.saved import saved_array
 from analyzer.reading.step import Step
+from recorder.rules.facts import Facts
 
 _SCALAR_OPERANDS = ("self", "other", "exponent", "value", "scalar")
 
@@ -33,6 +34,10 @@ class BadElement:
     @property
     def family(self) -> str:
         return self.op.operator.family
+
+    @property
+    def facts(self) -> Facts:
+        return self.op.operator.facts
 
     def number(self, *names: str) -> float | None:
         return next((self.numbers[name] for name in names if name in self.numbers), None)

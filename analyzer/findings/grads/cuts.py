@@ -82,14 +82,14 @@ class Cuts:
         starts = step.operand_starts.tolist()
         carries, written, tracked = map(int, (_CARRIES, OperandFlag.WRITTEN, OperandFlag.REQUIRES_GRAD))
         for index in np.flatnonzero(step.column("ops", "phase") == Phase.FORWARD).tolist():
-            family = texts.operator(operators[index]).family
+            operator = texts.operator(operators[index])
             middle = starts[index] + counts[index]
             taken = [(self._data[values[row]], flags[row]) for row in range(starts[index], middle)]
             made = [values[row] for row in range(middle, starts[index + 1]) if flags[row] & written]
             self._tracked.update(data for data, bits in taken if bits & tracked)
-            if family == "detach":
+            if operator.key == "aten.detach":
                 self._detaches[taken[0][0]] += [index] * bool(taken[0][1] & tracked)
-            elif family in ("lift_fresh", "lift_fresh_copy"):
+            elif operator.key in ("aten.lift_fresh", "aten.lift_fresh_copy"):
                 self._literals.append(index)
             inputs = [(data, bool(bits & tracked)) for data, bits in taken if bits & carries]
             outputs = [(self._data[value], floating[value]) for value in made]
@@ -156,7 +156,7 @@ class Cuts:
 
     def _fate_at(self, flow: _Flow, data: Data, tracked: bool, onward: Fate | None) -> Fate:
         if not flow.outputs:
-            is_item = self._step.op(flow.index).operator.family == "local_scalar_dense"
+            is_item = self._step.op(flow.index).operator.facts.gives == "number"
             return self._end(How.LEFT_AS_NUMBER if is_item else How.DEAD_END, flow.index)
         feeds_loss = any(made in self._feeding_loss for made, _ in flow.outputs)
         if not tracked and (flow.grad_enabled or self._detaches.get(data)) and feeds_loss:
@@ -169,7 +169,7 @@ class Cuts:
 
     def _is_constructor(self, flow: _Flow, detach: int) -> bool:
         """`torch.tensor(x)` is a `detach` and then a `_to_copy`, which `.to()` would skip as it changes nothing."""
-        if detach != flow.index - 1 or (op := self._step.op(flow.index)).operator.family != "to_copy":
+        if detach != flow.index - 1 or (op := self._step.op(flow.index)).operator.key != "aten.to_copy":
             return False
         return op.inputs[0].layout == op.outputs[0].layout
 

@@ -168,7 +168,7 @@ class Evidence:
             self._first_birth_bytes -= size
             self._write(call, operands)
             return
-        is_fill = call.operator.moves or call.operator.family == "fill"
+        is_fill = call.operator.moves or call.operator.key == "aten.fill"
         room = min(self._budget, self._bad_step_bytes) - self._held_bytes
         if not is_fill and size <= room and self._bad_steps_saved[site] < _BAD_STEPS_SAVED_PER_SITE:
             self._held += _notes(call, operands, self._held_values)

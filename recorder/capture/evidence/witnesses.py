@@ -14,8 +14,6 @@ from recorder.tracefile.strings import json_number
 KIND_TESTS = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}  # in the order of the `Kind` bits
 _COUNT_FIELDS = ("nan", "pos_inf", "neg_inf")
 _MAX_PATTERNS = 12
-_KEEPS_NON_FINITE = frozenset({"add", "sub", "rsub", "mul", "neg", "clone", "to_copy", "copy"})
-_MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _COMPARABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -39,7 +37,7 @@ def only_carries(call: Call, output: int) -> bool:
         if operand.kinds:
             repeats = value.layout.numel // max(operand.layout.numel, 1)
             had = tuple(count * repeats for count in operand.counts)
-            keeps = operator.family in _KEEPS_NON_FINITE or (operator.family == "div" and operand is operands[0])
+            keeps = operator.facts.keeps_non_finite or (operator.key == "aten.div" and operand is operands[0])
             if had[0] == made[0] and (had[0] == sum(made) or (keeps and sum(had) == sum(made))):
                 return True
     return False
@@ -105,9 +103,9 @@ def _slices(
 def _selection(
     call: Call, name: str, tensor: torch.Tensor, result: torch.Tensor, index: tuple[int, ...]
 ) -> tuple[int | slice, ...] | None:
-    everything, family = slice(None), call.operator.family
-    if family in _MATRIX_PRODUCTS:
-        if name in ("mat1", "batch1") or (name == "self" and family in ("mm", "bmm")):
+    everything, facts = slice(None), call.operator.facts
+    if facts.matmul:
+        if name in ("mat1", "batch1") or (name == "self" and not facts.has_addend):
             return (*index[:-1], everything)
         return None if name == "self" else (*index[:-2], everything, index[-1])
     dims = call.form.arguments.get("dim")

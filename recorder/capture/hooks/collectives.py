@@ -22,8 +22,6 @@ from recorder.tracefile.strings import Strings
 
 _READ, _WRITTEN = OperandFlag.READ, OperandFlag.WRITTEN
 _PENDING = int(ValueFlag.PENDING)
-_REDUCES_IN_PLACE = ("allreduce", "allreduce_coalesced", "reduce")
-_ONLY_RECEIVES = ("recv", "recv_any_source", "irecv")
 
 
 class Collective(Operator):
@@ -35,12 +33,12 @@ class Collective(Operator):
         self._is_root = is_root
 
     def access(self, name: str, given: dict[str, Any]) -> OperandFlag:
-        if name.startswith("out") or self.family in _ONLY_RECEIVES:
+        if name.startswith("out") or self.facts.role == "receive":
             return _WRITTEN
-        if self.family == "broadcast":
+        if self.facts.role == "broadcast":
             overwrites = self.name.split(".")[1].endswith("_")
             return _READ if self._is_root else _WRITTEN if overwrites else OperandFlag(0)
-        if self.family in _REDUCES_IN_PLACE or name in self.written_names or self.family == "batch_p2p_ops":
+        if self.facts.role in ("reduce", "batch") or name in self.written_names:
             return _READ | _WRITTEN
         return _READ if name != "sparse_indices" else OperandFlag(0)
 
@@ -84,7 +82,8 @@ class Collectives:
         return tensors_in([argument for name, argument in given.items() if own.access(name, given) & _READ])
 
     def _on_this_rank(self, operator: Operator, given: dict[str, Any]) -> Collective:
-        is_root = operator.family == "broadcast" and group_of(given).rank() == given.get("root_rank", given.get("src"))
+        root = given.get("root_rank", given.get("src"))
+        is_root = operator.facts.role == "broadcast" and group_of(given).rank() == root
         key = (id(operator.func), is_root)
         if key not in self._operators:
             self._operators[key] = Collective(operator.func, self._rows.strings, is_root=is_root)
@@ -97,7 +96,7 @@ class Collectives:
             device = call.tensors[0].device if call.tensors else torch.device("cpu")
             # Ranks may differ in whether they were recording between two explicit steps.
             part = 2 * self._rows.step + self._steps.in_explicit_step
-            notes = self._sequences.next(operator.family, given, device, part) if operator.is_collective else []
+            notes = self._sequences.next(operator.facts.role, given, device, part) if operator.is_collective else []
             started.append((call, notes))
 
     def _finish(self, call: Call, notes: list[dict[str, Any]], result: Any) -> None:
@@ -111,7 +110,7 @@ class Collectives:
             self._deliveries.install(self._gate.mode)
         inputs = set(map(id, call.tensors))
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in inputs]
-        targets = [*_overwritten(call), *(made if call.operator.family not in ("isend", "batch_p2p_ops") else ())]
+        targets = [*_overwritten(call), *(made if call.operator.facts.role not in ("send", "batch") else ())]
         for facts in notes:
             self._rows.add_note("collective", self._rows.op_count, facts)
         self._writer.write(call, [(values.written(tensor, _PENDING), True) for tensor in targets])
@@ -129,7 +128,7 @@ class Collectives:
 
 
 def _overwritten(call: Call) -> list[torch.Tensor]:
-    if call.operator.family == "batch_p2p_ops":
+    if call.operator.facts.role == "batch":
         given = arguments_by_name(call.operator, call.args, call.kwargs)
         return [tensor for kind, tensor in zip(given["op_list"], given["tensors"], strict=True) if "recv" in kind]
     return [call.tensors[place] for place in call.form.written]

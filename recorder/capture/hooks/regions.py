@@ -114,7 +114,7 @@ class Regions:
             self._gate.safely(lambda: region.send(self._collectives.contributions(operator, args, kwargs)))
             return self._collectives.handle(operator, args, kwargs)
         result = run_with_keys(operator, args, kwargs)
-        if operator.family == "wait_tensor":
+        if operator.facts.role == "wait":
             self._gate.safely(region.receive, result)
         return result
 

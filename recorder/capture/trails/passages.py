@@ -8,8 +8,8 @@ import torch
 from recorder.capture.ledger.calls import Call
 from recorder.capture.ledger.storages import WEIGHT, Value
 from recorder.internals.tensors import unwrapped
-from recorder.rules import ops
-from recorder.rules.standing import Act, is_finite_mask
+from recorder.rules.masks import adds_masks
+from recorder.rules.standing import Act
 from recorder.stacks.bytecode import constants_passed
 from recorder.stacks.sources import origin_of
 from recorder.stacks.variables import program_frames
@@ -55,18 +55,18 @@ class Passage(Call):
         operator, layout = self.operator, self.outputs[output].layout
         numbers = [place for place in places if self.inputs[place].layout.is_inexact]
         passes = [self.passes[place] for place in numbers]
-        mixes = not (operator.is_pointwise or operator.moves or ops.is_loss(operator.family))
+        mixes = not (operator.is_pointwise or operator.moves or operator.facts.is_loss)
         return Act(
-            family=operator.family,
+            facts=operator.facts,
             is_pointwise=operator.is_pointwise,
-            only_moves=operator.moves or operator.family in ops.COPIES or operator.is_collective,
+            only_moves=operator.moves or operator.facts.copies or operator.is_collective,
             numel=layout.numel,
             long_dims=layout.long_dims,
             narrowest=min((self.inputs[place].layout.numel for place in places), default=layout.numel),
             is_models=any(passes),
             applies_weights=WEIGHT in passes or (mixes and len(passes) > 1 and any(passes)),
             divides_by_models=any(self.passes[place] for place in self.form.divisors),
-            adds_masks=operator.family == "add" and sum(_holds_lowest(self.inputs[place]) for place in numbers) == 2,
+            adds_masks=adds_masks(operator.key, (_lowest_share(self.inputs[place]) for place in numbers)),
             in_module=self.site.outermost_call_depth is not None,
             on_trained_line=on_trained_line and self.may_be_trained,
             is_expected=self.setting.is_expected,
@@ -92,8 +92,8 @@ def _fills_storage(value: Value, tensor: torch.Tensor) -> bool:
     return not layout.is_dense or layout.numel * layout.itemsize >= unwrapped(tensor).untyped_storage().nbytes()
 
 
-def _holds_lowest(value: Value) -> bool:
-    """Whether it holds a finite mask, such as `finfo(dtype).min`."""
+def _lowest_share(value: Value) -> float:
+    """Its finite minimum, as a share of its dtype's range."""
     if value.measurement is None or value.kinds & ~Kind.NEG_INF or not value.layout.dtype.is_floating_point:
-        return False
-    return is_finite_mask(float(value.measurement.summary["min"]), torch.finfo(value.layout.dtype).max)
+        return 0.0
+    return float(value.measurement.summary["min"]) / torch.finfo(value.layout.dtype).max

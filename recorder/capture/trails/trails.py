@@ -23,9 +23,9 @@ from recorder.capture.trails.meetings import Meetings, Subject
 from recorder.capture.trails.passages import Passage, Setting
 from recorder.capture.trails.trained import Trained
 from recorder.loop.loop import Loop
-from recorder.rules import ops
 from recorder.rules.harm import How, could_cause_exception
-from recorder.tracefile.schema import Kind, OperandFlag, OpFlag, Phase, ValueFlag
+from recorder.rules.masks import may_be_mask
+from recorder.tracefile.schema import OperandFlag, OpFlag, Phase, ValueFlag
 
 _READ = int(OperandFlag.READ)
 
@@ -102,7 +102,7 @@ class Trails:
         """Call when an op has raised."""
         passage, operator = Passage(call, self._setting(call)), call.operator
         self._backlog.settle()
-        refuses_numbers = operator.family in ops.REFUSES_NUMBERS or not operator.name.startswith("aten.")
+        refuses_numbers = operator.facts.refuses or not operator.name.startswith("aten.")
         for place, (value, storage) in enumerate(zip(passage.inputs, passage.sources, strict=True)):
             echo = storage.trail if storage and isinstance(storage.trail, Echo) else None
             if echo and (refuses_numbers or not echo.is_test):
@@ -191,7 +191,7 @@ class Trails:
         if echo and echo.is_test:
             self._meet(How.TESTED, passage, echo.subject)
         for subject in subjects:
-            if passage.operator.family in ops.ITEMS:
+            if passage.operator.facts.gives == "number":
                 self._ancestry.last_item = subject.strands
                 self._meet(How.PRINTED if passage.site.is_formatting else How.READ, passage, subject)
             else:
@@ -201,20 +201,21 @@ class Trails:
         how, numbers = _choice(passage), [value for value in passage.outputs if value.layout.is_inexact]
         is_absorbed = how is None and numbers and all(value.measurement and not value.kinds for value in numbers)
         for place, subject in subjects.items():
-            if how is How.CAST or (how and passage.inputs[place].kinds != Kind.NEG_INF):  # nothing picks a -inf
+            if how is How.CAST or (how and not may_be_mask(passage.inputs[place].kinds)):  # nothing picks a mask
                 self._meet(how, passage, subject)
             for birth, _ in subject.strands if is_absorbed else ():
                 birth.was_absorbed = True
 
     def _meet(self, how: How, passage: Passage, subject: Subject) -> None:
-        name = passage.form.arguments.get("api_name") or passage.operator.family
-        self._meetings.meet(how, subject, "item" if name in ops.ITEMS else name, passage.site.stack_id, passage.index)
+        name = "item" if passage.operator.facts.gives == "number" else passage.operator.family
+        name = passage.form.arguments.get("api_name") or name
+        self._meetings.meet(how, subject, name, passage.site.stack_id, passage.index)
 
 
 def _in_bytes(passage: Passage, trails: dict[int, object]) -> list[Strand]:
     """What a result of integers takes over from floats that were viewed as bytes."""
     operator = passage.operator
-    if not (operator.moves or operator.family in ops.COPIES or operator.is_collective):
+    if not (operator.moves or operator.facts.copies or operator.is_collective):
         return []
     raw = (trail for place, trail in trails.items() if not passage.inputs[place].layout.is_inexact)
     return [strand for trail in raw if isinstance(trail, Trail) for strand in trail.strands]
@@ -228,10 +229,10 @@ def _echo_of(subjects: Iterable[Subject], result: Value) -> Echo | None:
 
 
 def _choice(passage: Passage) -> How | None:
-    family = passage.operator.family
+    facts = passage.operator.facts
     gives_integers = any(not value.layout.is_inexact for value in passage.outputs)
-    if family in ops.ORDERINGS:
+    if facts.compares:
         return How.COMPARED
-    if family in ops.COPIES and gives_integers:
+    if facts.copies and gives_integers:
         return How.COMPARED if passage.outputs[0].layout.dtype is torch.bool else How.CAST
-    return How.DECIDED if family in ops.DECISIONS and (gives_integers or passage.operator.is_random) else None
+    return How.DECIDED if facts.decides and (gives_integers or passage.operator.is_random) else None
