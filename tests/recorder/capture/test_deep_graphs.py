@@ -5,7 +5,7 @@ import sys
 
 PROGRAM = """
 import sys, threading, weakref, torch, recorder
-from recorder.capture import deep_graphs
+from recorder.internals import deep_graphs
 
 def step():
     x = leaf = torch.ones(2, requires_grad=True)

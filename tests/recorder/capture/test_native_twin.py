@@ -188,8 +188,13 @@ def test_an_op_run_through_its_method_reaches_the_kernel_as_it_came(tmp_path, mo
 
 
 def test_twins_serve_nearly_every_op(tmp_path, monkeypatch):
-    handed_back, handle = [], Observer.handle
-    monkeypatch.setattr(Observer, "handle", lambda *args: handed_back.append(args[1]) or handle(*args))
+    handed_back, definition = [], Observer.handle
+
+    def handle(*args):
+        handed_back.append(args[1])
+        return definition(*args)
+
+    monkeypatch.setattr(Observer, "handle", handle)
     monkeypatch.setattr(writer, "_CALLER_DEPTH", writer._CALLER_DEPTH + 1)
     recorder.record(mlp(), tmp_path / "run.h5", steps=5)
     with TraceFile(tmp_path / "run.h5") as trace:

@@ -19,7 +19,7 @@ TABLES = {name: row for name, row in (schema.STEP_TABLES | schema.INDEX_TABLES).
 
 def test_the_example_reads_a_trace_with_h5py_and_hdf5plugin_alone(tmp_path):
     code, expected = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", PAGE, re.DOTALL).groups()
-    shutil.copy(ROOT / "tests" / "tracefile" / "format1" / "sealed.h5", tmp_path / "run.h5")
+    shutil.copy(ROOT / "tests" / "recorder" / "tracefile" / "format1" / "sealed.h5", tmp_path / "run.h5")
     without_us = "import os, sys; os.chdir(sys.argv[1]); sys.modules.update(recorder=None, analyzer=None, torch=None)\n"
     assert run_python(without_us + code, tmp_path) == (expected, "")
 

@@ -225,6 +225,7 @@ def test_a_full_disk_costs_no_trace_when_starting_sealing_or_reading(journal, tm
 def test_ctrl_c_at_any_moment_of_sealing_leaves_a_whole_trace(journal):
     code = """
         import os, random, signal, sys, time
+        from pathlib import Path
         from recorder.tracefile.seal import seal
         from tests.recorder.tracefile.support import *
         path, moments, interrupted = Path(sys.argv[1]), random.Random(0), 0
