@@ -33,6 +33,7 @@ class Options:
     every: int = 1
     max_bytes: int | None = None
     rank_timeout: float = 60.0
+    watch: bool = False
 
     @classmethod
     def from_keywords(cls: type[AnyOptions], keywords: dict[str, Any]) -> AnyOptions:
@@ -44,7 +45,7 @@ class Options:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        for name in ("overwrite", "keep_source", "keep_data", "eager"):
+        for name in ("overwrite", "keep_source", "keep_data", "eager", "watch"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
         for name in ("first_step", "tensor_budget"):
@@ -61,6 +62,9 @@ class Options:
         if self.max_bytes is not None:  # so that a bad step fits with its evidence
             object.__setattr__(self, "tensor_budget", min(self.tensor_budget, self.max_bytes // 16))
         self._check_responses()
+        for name, unset in (("keep_last", None), ("window", None), ("every", 1), ("break_at", None)):
+            if self.watch and getattr(self, name) != unset:
+                raise ValueError(f"`{name}` chooses steps to record in full, which `watch` does not do; give only one")
 
     def _check_responses(self) -> None:
         if not callable(self.on_bad) and self.on_bad not in RESPONSES:

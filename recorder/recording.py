@@ -10,16 +10,20 @@ from typing import Any, TypeVar
 import torch
 
 from recorder import active
-from recorder.monitor.on_bad import OnBad
+from recorder.full_recording import FullRecording
 from recorder.options import Options, require_count
 from recorder.session import Session
+from recorder.taping.watched_run import WatchedRun
 
 Result = TypeVar("Result")
+Way = FullRecording | WatchedRun
 Nameable = TypeVar("Nameable", bound=torch.Tensor | torch.nn.Module)
 
 
 class Recorder:
     """Records every op inside its `with` block to `path`. docs/recording.md lists the options.
+
+    With `watch=True` the block runs at full speed, and only a replay of a bad step is recorded.
 
     >>> with Recorder("run.h5") as rec:
     ...     for batch in loader:
@@ -31,6 +35,7 @@ class Recorder:
         self._options = Options.from_keywords(options)
         self._given_path = self.path = Path(path)
         self._session: Session | None = None
+        self._way: Way | None = None
         self._in_step = False
 
     def __enter__(self) -> "Recorder":
@@ -38,11 +43,8 @@ class Recorder:
         try:
             self._session = session
             self.path = session.sink.rank.path_of(session.sink.given_path)
-            parts = session.detector, session.rows, session.stepper.steps, session.loop.scalers, session.modules
-            self._on_bad = OnBad(session.new_monitor(), *parts, self.close)
-            session.loop.listeners.append(self._on_bad)
-            session.loop.install()
-            session.window.attach()
+            self._way = (WatchedRun if self._options.watch else FullRecording)(session, self.close)
+            self._way.start()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
@@ -55,13 +57,12 @@ class Recorder:
             was_open = active.owner() is self
             self.close(error)
             if error is None and was_open:
-                self._require_session().breakpoint.warn_if_missed()
-                self._on_bad.answer_late()
+                way_of(self).answer_late()
         except BaseException:
             self.close(error)  # Ctrl-C may have landed before the hooks were gone
             raise
         finally:
-            self._session = None
+            self._session = self._way = None
 
     def close(self, error: BaseException | None = None) -> None:
         """Saves what is held and seals the trace; `error` is noted as what ended the run.
@@ -70,15 +71,19 @@ class Recorder:
         """
         if (session := self._session) is None:
             return
-        session.release()
+        way = self._way or FullRecording(session, self.close)  # Ctrl-C may have landed in `__enter__`
+        way.release()
         if active.owner() is not self:
             session.sink.save_held()  # the first call may be what a signal has interrupted
             return
         try:
-            active.finish(session, error)
+            try:
+                way.conclude(error)
+            finally:
+                active.finish(session, error)
         finally:
             self.path = session.sink.rank.path_of(session.sink.given_path)
-            session.loop.leave()
+            way.leave()
 
     @contextmanager
     def step(self, number: int | None = None) -> Iterator[None]:
@@ -86,56 +91,43 @@ class Recorder:
 
         `number` is the step's own number, which later steps count on from. Numbers only go up: a lower one is ignored.
         """
-        session = self._require_session()
+        way = way_of(self)
         if self._in_step:
             raise RuntimeError("already inside a step: steps cannot be nested")
         if number is not None:
             require_count("number", number, least=0)
-        session.gate.safely(session.stepper.steps.enter_explicit_step)
-        if number is not None:
-            session.gate.safely(session.stepper.renumber, number)
-        session.window.follow()
+        way.begin_step(number)
         self._in_step = True
         try:
             yield
         except BaseException as error:
-            self._on_bad.step_raised()
-            session.gate.safely(session.stepper.end_raised_step, error)
-            raise
-        else:
-            try:
-                if session.detector.is_judging:
-                    session.gate.safely(session.marks.add_model_tensors)
-                    self._on_bad.conclude()
-            finally:
-                session.gate.safely(session.stepper.end_step)
-        finally:
             self._in_step = False
-            session.window.follow()
+            way.end_step(error)
+            raise
+        self._in_step = False
+        way.end_step(None)
 
     def name(self, target: Nameable, name: str) -> Nameable:
         """Gives a tensor or a module a name to show, and returns it."""
         _check_naming(target, name)
-        session = self._require_session()
-        if session.gate.is_recording or isinstance(target, torch.nn.Module | torch.nn.Parameter):
-            session.gate.safely(session.marks.give_name, target, name)
+        way_of(self).name(target, name)
         return target
 
     def result(self, result: Result) -> Result:
         """Marks the running step's loss (a tensor, a number, or a mapping or tuple of them), and returns it."""
-        session = self._require_session()
-        if session.gate.is_recording:
-            session.gate.safely(session.marks.add_result, result)
+        way_of(self).add_result(result)
         return result
 
     def _run_step(self, step_fn: Callable[[], Result]) -> Result:
         with self.step():
             return self.result(step_fn())
 
-    def _require_session(self) -> Session:
-        if self._session is None:
-            raise RuntimeError("not recording: use the recorder inside its `with` block")
-        return self._session
+
+def way_of(recorder: Recorder) -> Way:
+    """For the launcher and the trainers' callbacks, which need more than the public methods."""
+    if recorder._way is None:
+        raise RuntimeError("not recording: use the recorder inside its `with` block")
+    return recorder._way
 
 
 def record(step_fn: Callable[[], Result], path: str | os.PathLike[str], steps: int = 1, **options: Any) -> Result:

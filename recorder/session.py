@@ -12,6 +12,7 @@ from recorder.capture.evidence.evidence import Evidence
 from recorder.capture.fastpath.twins import use_twins
 from recorder.capture.gate import Gate
 from recorder.capture.hooks.autograd import Autograd
+from recorder.capture.hooks.batches import Batches
 from recorder.capture.hooks.collectives import Collectives
 from recorder.capture.hooks.cuda_graphs import CudaGraphs
 from recorder.capture.hooks.observer import Observer
@@ -82,7 +83,7 @@ class Session:
         self.detector = HarmDetector(options, gate, loop, rows, sources, marks, meetings)
         self.breakpoint = Breakpoint(options, gate, rows, keeper)
 
-        loop.listeners += (self.window, autograd, optimizers, self.readouts, self.detector)
+        loop.listeners += (self.window, autograd, optimizers, Batches(gate, rows, values), self.readouts, self.detector)
         meetings.subscribers += (keeper.hear, self.detector.hear)
         use_twins(gate, observer, writer, sites, values, marks, autograd)
         gate.mode.handler = observer.handle

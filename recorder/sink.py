@@ -24,7 +24,10 @@ MAX_BAD_STEPS = 8  # that are kept or run again; the first is the one that matte
 _LAST_STEPS_OF_A_FULL_FILE = 2
 _RESERVED_BYTES = 256 << 10  # for the sealed file's own structure, and for saying that the file is full
 _FRAME_BYTES = 256
+_DRAFT_BYTES = 2 << 20
+_NO_ROOM_FOR_NOTES = "`max_bytes` left no room for some notes, such as source files"
 
+Note = tuple[dict[str, Any], bytes]
 _Write = tuple[Callable[..., None], tuple[Any, ...]]
 
 
@@ -124,7 +127,33 @@ class Sink:
         if self._fits(self._size_of(text, data)):
             self._write((self._journal.write_note, (kind_id, text, data)))
         else:
-            self._say("remark", "`max_bytes` left no room for some notes, such as source files")
+            self._say("remark", _NO_ROOM_FOR_NOTES)
+
+    def write_drafts(self, kind: str, notes: list[Note]) -> None:
+        """Notes for whoever reads the trace before `replace_drafts` is called."""
+        for note in self._fitting(kind, notes):
+            self._write((self._journal.write_draft, note))
+
+    def replace_drafts(self, kind: str, notes: list[Note], *, are_drafts: bool) -> None:
+        fitting = self._fitting(kind, notes, freed=self._journal.draft_size)
+        self._journal.replace_drafts(fitting, are_drafts=are_drafts)
+
+    @property
+    def has_many_drafts(self) -> bool:
+        """Replacing them copies the rest of the file, so they may grow as large as that."""
+        drafts = self._journal.draft_size
+        allowed = max(_DRAFT_BYTES, self._journal.size - drafts)
+        return drafts > (allowed if self._limit is None else min(allowed, self._limit // 4))
+
+    def _fitting(self, kind: str, notes: list[Note], freed: int = 0) -> list[tuple[int, bytes, bytes]]:
+        """All of them, or the last ones."""
+        encoded = [(self._strings.id_of(kind), to_json(facts).encode(), data) for facts, data in notes]
+        self._write_strings()
+        sizes = [self._size_of(text, data) for _, text, data in encoded]
+        while encoded and not self._fits(sum(sizes) - freed):
+            del encoded[0], sizes[0]
+            self._say("remark", _NO_ROOM_FOR_NOTES)
+        return encoded
 
     def save_held(self) -> None:
         if os.getpid() == self._process:

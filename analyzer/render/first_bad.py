@@ -1,11 +1,12 @@
 """`first-bad` in the terminal and as JSON."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
 
-from analyzer.findings.first_bad.answer import FirstBad, Meeting, Source
+from analyzer.findings.first_bad.answer import Data, FirstBad, Meeting, Source
 from analyzer.render.json_output import dumps, frame_json, op_json
 from analyzer.render.terminal import fact, gap_lines, labelled, op_source_lines, stack_lines, text
 from analyzer.words import counted, op_at
@@ -44,6 +45,7 @@ def to_json(finding: FirstBad) -> str:
             "rank": harm.rank,
             "met": _meeting_json(harm.met),
         },
+        **asdict(finding.data),
         "path": [op_json(op) for op in finding.path],
         "others": [_source_json(source) for source in finding.others],
         "noticed": [
@@ -92,6 +94,8 @@ def to_lines(finding: FirstBad, trace: str, *, show_stack: bool = False, show_al
         yield from map(fact, source.evidence)
         if len(finding.path) > 1:
             yield fact(f"path: {_path(finding, show_all)}")
+    if fed := describe_data(finding.data):
+        yield fact(f"data: {fed}")
     if show_all or finding.verdict != "bad":
         yield from _noticed_lines(finding.noticed, show_stack)
     if not show_all:
@@ -111,6 +115,16 @@ def to_lines(finding: FirstBad, trace: str, *, show_stack: bool = False, show_al
         yield labelled("next", f"nananalyze show {trace} {source.op.id}{rank}")
         if source.cause not in (*_NOT_BORN_HERE, "compiled-region"):
             yield text(f"      nananalyze replay {trace}")
+
+
+def describe_data(data: Data) -> str:
+    """Empty where nothing is known."""
+    parts = [", ".join(f"`dataset[{index!r}]`" for index in data.samples)]
+    if data.batch is not None:
+        parts.append(f"{'in ' * bool(data.samples)}batch {data.batch} of epoch {data.epoch}")
+    if data.micro_batch is not None:
+        parts.append(f"micro-batch {data.micro_batch} of its step")
+    return ", ".join(filter(None, parts))
 
 
 def _path(finding: FirstBad, whole: bool) -> str:

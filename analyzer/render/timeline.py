@@ -6,12 +6,14 @@ from typing import Any
 
 from rich.text import Text
 
-from analyzer.findings.timeline import Extreme, Growth, Timeline
-from analyzer.render.json_output import dumps, frame_json
+from analyzer.findings.first_bad.answer import Data
+from analyzer.findings.timeline import Extreme, Growth, Spike, Timeline
+from analyzer.render.first_bad import describe_data
+from analyzer.render.json_output import dumps, frame_json, op_json
 from analyzer.render.plots import plot, sparkline
 from analyzer.render.tables import short, table
-from analyzer.render.terminal import gap_lines, labelled, text
-from analyzer.words import counted, place
+from analyzer.render.terminal import fact, gap_lines, labelled, text
+from analyzer.words import counted, number, op_at, place
 
 _SHOWN = 8
 
@@ -23,6 +25,7 @@ def to_json(found: Timeline) -> str:
         "activations": {series.name: series.numbers for series in found.activations},
         "gradients": {series.name: series.numbers for series in found.gradients},
         "growth": [asdict(growth) for growth in found.growth],
+        "spikes": [{**vars(spike), "op": spike.op and op_json(spike.op)} for spike in found.spikes],
         "headroom": _extremes_json(found.headroom),
         "float16_overflow": _extremes_json(found.float16_overflow),
         "float16_underflow": _extremes_json(found.float16_underflow),
@@ -39,6 +42,7 @@ def to_lines(found: Timeline, show_all: bool = False) -> Iterator[Text]:
     yield text(_headline(found), "bold")
     if found.points:
         yield from _plots(found)
+        yield from _spikes(found.spikes, limit)
         yield from _growth(found, limit)
     if found.headroom:
         yield from _extremes("closest to their dtype's limit", "largest", found.headroom, limit)
@@ -75,6 +79,19 @@ def _plots(found: Timeline) -> Iterator[Text]:
     ):
         if lines := list(plot(title, [point.step for point in shown], numbers)):
             yield from [Text(), *lines]
+
+
+def _spikes(spikes: Sequence[Spike], limit: int | None) -> Iterator[Text]:
+    if spikes:
+        yield Text()
+    for spike in spikes[:limit]:
+        rise = f"the gradient norm was {number(spike.norm)}, after at most {number(spike.usual)}"
+        yield labelled("spike", f"in step {spike.step} {rise}", "bold yellow")
+        if spike.op:
+            yield fact(f"the size came in at {op_at(spike.op)} ({spike.op.id})")
+        if fed := describe_data(Data(spike.samples, spike.batch, spike.epoch)):
+            yield fact(f"data: {fed}")
+    yield from _more(len(spikes[limit:]) if limit else 0)
 
 
 def _subject(growth: Growth) -> str:

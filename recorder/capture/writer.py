@@ -140,8 +140,7 @@ class OpWriter:
     def _note_scaler_update(self, scale: Value, found_inf: Value) -> None:
         self._backlog.settle()
         if scale.measurement and found_inf.measurement:
-            facts = {"scale": scale.measurement.peak, "skipped": found_inf.measurement.peak > 0}
-            self._rows.add_note("scaler", self._rows.op_count, facts)
+            self._rows.add_scaler_note(scale.measurement.peak, skipped=found_inf.measurement.peak > 0)
 
     def _write_row(self, call: Call, output_rows: bytes, flags: int) -> None:
         rows, graph, site, operator = self._rows, self._graph, call.site, call.operator

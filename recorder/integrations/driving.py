@@ -14,9 +14,7 @@ from recorder import active
 from recorder.capture.steps.marks import result_parts
 from recorder.options import Options
 from recorder.ranks import Rank
-from recorder.recording import Recorder
-from recorder.rules.harm import How
-from recorder.session import Session
+from recorder.recording import Recorder, Way, way_of
 
 _IMPORTED_AT = time.time()
 _ABOUT_TRAINING = ("window", "every", "break_at", "on_bad")
@@ -79,24 +77,21 @@ class Driver:
         if self.stage is not None:
             self.end_step()
             self.begin_step(None)
-        elif session := self._session():
-            if self._step is None:
-                session.gate.safely(session.stepper.renumber, next_step)
-                session.window.follow()
-            session.gate.safely(session.stepper.begin_batch)
+        elif way := self._way():
+            way.begin_batch(next_step if self._step is None else None)
 
     def end_batch(self) -> None:
         if self.stage is not None:
             self.end_step()
-        elif session := self._session():
-            session.gate.safely(session.stepper.end_batch)
+        elif way := self._way():
+            way.end_batch()
 
     def hand_over(self, name: str, results: object) -> None:
         """The trainer gives these to the program, which need not read them while it is recorded."""
-        if session := self._session():
+        if way := self._way():
             for part_name, part in result_parts(name, results):
                 if isinstance(part, torch.Tensor):
-                    session.readouts.note(How.RETURNED, part, part_name)
+                    way.hand_over(part_name, part)
 
     def stop(self, error: BaseException | None = None) -> None:
         recorder, step, self._recorder, self._step = self._recorder, self._step, None, None
@@ -110,8 +105,8 @@ class Driver:
             exits.push(step)
         exits.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
-    def _session(self) -> Session | None:
-        return active.session() if self._recorder is not None and active.owner() is self._recorder else None
+    def _way(self) -> Way | None:
+        return way_of(self._recorder) if self._recorder is not None and active.owner() is self._recorder else None
 
     def _stop_at_exit(self) -> None:
         self.stop(getattr(sys, "last_value", None))

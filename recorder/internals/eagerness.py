@@ -13,6 +13,10 @@ COMPILED_CODE_SURVIVES_MODES = hasattr(torch._C._dynamo.guards, "set_is_in_mode_
 _LOCAL_OF_COMPILE_WRAPPER = "saved_dynamic_layer_stack_depth"  # its own name is also that of the wrapper that disables
 
 
+def is_compile_wrapper(code: CodeType) -> bool:
+    return _LOCAL_OF_COMPILE_WRAPPER in code.co_varnames
+
+
 class Eagerness:
     def __init__(self, is_requested: bool) -> None:
         self._is_needed = is_requested or not COMPILED_CODE_SURVIVES_MODES
@@ -30,7 +34,7 @@ class Eagerness:
             self._earlier_stance = None
 
     def warn_if_compiled(self, stack: list[CodeType]) -> None:
-        if self._owes_warning and any(_LOCAL_OF_COMPILE_WRAPPER in code.co_varnames for code in stack):
+        if self._owes_warning and any(map(is_compile_wrapper, stack)):
             self._owes_warning = False
             warn(
                 f"with torch {torch.__version__}, compiled code runs op by op in recorded steps, which is slower and"

@@ -58,14 +58,21 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def leave_frame_to_python(function: Function) -> Function:
+    """Like `never_compiled`, but what it calls may be compiled."""
+    only_this_frame = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, only_this_frame)
+    return function
+
+
 def add_step_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> None:
     """Dynamo guards on the optimizers' global hooks, so each new hook would compile `step`'s wrapper again.
 
     The wrapper only runs hooks, so it is left to Python for good; the update inside it stays compiled. Where a
     caller's graph swallows the wrapper whole, the same keys in every recording keep that to one more compilation.
     """
-    only_this_frame = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-    _frames.set_code_exec_strategy(torch.optim.Optimizer.profile_hook_step(print).__code__, only_this_frame)
+    wrapper: Callable[..., Any] = torch.optim.Optimizer.profile_hook_step(print)
+    leave_frame_to_python(wrapper)
     for hooks, hook in ((_global_optimizer_pre_hooks, before), (_global_optimizer_post_hooks, after)):
         hooks[next(key for key in count(-1, -1) if key not in hooks)] = hook
 

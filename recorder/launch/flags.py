@@ -38,6 +38,7 @@ def window(text: str) -> tuple[int, int | None]:
 @click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
 @click.option("-o", "--output", default="run.h5", metavar="PATH", help="The trace to write.  [default: run.h5]")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module's name, as in `python -m`.")
+@click.option("--watch", is_flag=True, default=None, help="Run at full speed, and record only a replay of a bad step.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="Seed torch, NumPy and Python.")
 @click.option("--deterministic", is_flag=True, help="Choose repeatable kernels. Implies --seed 0.")
 @click.option("--on-bad", type=click.Choice(RESPONSES), help="What to do about a bad step.  [default: continue]")
@@ -61,11 +62,12 @@ def window(text: str) -> tuple[int, int | None]:
 def command(
     output: str, script: str, args: tuple[str, ...], is_module: bool, seed: int | None, deterministic: bool, **rest: Any
 ) -> Request:
-    """Runs SCRIPT as Python would, and records it for `nananalyze`.
+    """Run a script as Python would, and record it.
 
     \b
-      python -m recorder -o run.h5 --keep-last 3 train.py --lr 0.1
-      torchrun --nproc-per-node 8 -m recorder -o run.h5 train.py
+      nananalyze run --watch train.py --lr 0.1
+      python -m recorder -o run.h5 --keep-last 3 train.py
+      torchrun --nproc-per-node 8 -m nananalyze run --watch train.py
     """
     options = {name: given for name, given in rest.items() if given not in (None, ())}
     try:
@@ -77,10 +79,10 @@ def command(
     return Request(Path(output), script, args, is_module, seed, deterministic, options)
 
 
-def parse(arguments: list[str]) -> Request:
+def parse(arguments: list[str], name: str) -> Request:
     """Exits after `--help`, and raises `click.UsageError`."""
     try:
-        with command.make_context("python -m recorder", arguments) as context:
+        with command.make_context(name, arguments) as context:
             request: Request = command.invoke(context)
     except click.exceptions.Exit as done:
         raise SystemExit(done.exit_code) from None

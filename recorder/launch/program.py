@@ -10,29 +10,31 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFil
 from types import ModuleType, TracebackType
 from typing import Any
 
-_RECORDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+RECORDER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OP_CALL = os.path.join("torch", "_ops.py")
 
 # What the interpreter itself calls for `-m`. The public `run_module` takes `__main__` away again before `atexit`.
 _run_module_as_main: Callable[..., object] = runpy._run_module_as_main  # type: ignore[attr-defined]
 
 
-def run_program(target: str, arguments: tuple[str, ...], *, is_module: bool) -> None:
+def run_program(target: str, arguments: tuple[str, ...], *, is_module: bool, on_path_set: Callable[[], None]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     sys.argv[:] = ["-m" if is_module else target, *arguments]
+    path = os.path.join(os.getcwd(), target)
+    is_archive = not is_module and pkgutil.get_importer(path) is not None  # a folder or a zip file
+    has_own_entry = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    if is_archive:
+        sys.path[: int(has_own_entry)] = [path]
+    elif has_own_entry:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
+    on_path_set()
     if is_module:
         _run_module_as_main(target)
-        return
-    path = os.path.join(os.getcwd(), target)
-    has_own_entry = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
-    if pkgutil.get_importer(path) is not None:  # a folder or a zip file
-        sys.path[: int(has_own_entry)] = [path]
+    elif is_archive:
         _run_module_as_main("__main__", alter_argv=False)
-        return
-    if has_own_entry:
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    _run_file(path, vars(main))
+    else:
+        _run_file(path, vars(main))
 
 
 def _run_file(path: str, namespace: dict[str, Any]) -> None:
@@ -51,7 +53,7 @@ def hide_own_frames() -> None:
 
     def show(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         sys.excepthook = hook
-        while traceback and not traceback.tb_frame.f_code.co_filename.startswith(_RECORDER):
+        while traceback and not traceback.tb_frame.f_code.co_filename.startswith(RECORDER_FOLDER):
             traceback = traceback.tb_next  # the `runpy` that started the recorder
         error.__traceback__ = traceback
         _trim_chain(error, set())
@@ -73,7 +75,7 @@ def _trimmed(traceback: TracebackType | None) -> TracebackType | None:
     kept, is_own = [], False
     while traceback is not None:
         file = traceback.tb_frame.f_code.co_filename
-        is_own = file.startswith(_RECORDER) or (is_own and file.endswith(_OP_CALL))
+        is_own = file.startswith(RECORDER_FOLDER) or (is_own and file.endswith(_OP_CALL))
         if not is_own:
             kept.append(traceback)
         traceback = traceback.tb_next

@@ -19,14 +19,15 @@ import click
 
 from recorder.internals.late_import import WhenImported
 from recorder.launch.flags import Request, parse
+from recorder.launch.names import SharedName
 from recorder.launch.pinning import Pins, restart_with_pinned_hashes
-from recorder.launch.program import hide_own_frames, run_program
+from recorder.launch.program import RECORDER_FOLDER, hide_own_frames, run_program
 from recorder.launch.termination import Termination
 from recorder.paths import first_bad_command
 from recorder.tracefile.errors import TraceError
 
 if TYPE_CHECKING:
-    from recorder.recording import Recorder
+    from recorder.recording import Recorder, Way
     from recorder.session import Session
 
 
@@ -34,9 +35,9 @@ class Terminated(BaseException):
     """What the trace names as the end of a run that SIGTERM stopped."""
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], command: str = "python -m recorder") -> None:
     try:
-        request = parse(arguments)
+        request = parse(arguments, command)
     except click.UsageError as error:
         _refuse(error.format_message())
     _check_files(request)
@@ -58,8 +59,10 @@ class Launch:
         self._process = os.getpid()
         self._pins = Pins(request.seed, request.deterministic)
         self._exits = ExitStack()
+        self._name = SharedName()
         self._recorder: Recorder | None = None
         self._session: Session | None = None
+        self._way: Way | None = None
         self._was_idle = False
         self._why_no_trace: str | None = "the program never imported torch"
 
@@ -74,7 +77,8 @@ class Launch:
                 hook = WhenImported(name, action)
                 exits.callback(hook.remove)
                 hook.install()
-            run_program(self._request.target, self._request.arguments, is_module=self._request.is_module)
+            request = self._request
+            run_program(request.target, request.arguments, is_module=request.is_module, on_path_set=self._name.give_way)
 
     def _start(self, torch: ModuleType) -> None:
         if os.getpid() != self._process:
@@ -94,22 +98,22 @@ class Launch:
         path = output if os.getcwd() == self._folder else Path(self._folder, output)
         self._why_no_trace = None
         try:
-            from recorder import active
-            from recorder.recording import Recorder
+            with self._name.taken_back():
+                from recorder import active
+                from recorder.recording import Recorder, way_of
 
             self._recorder = self._exits.enter_context(Recorder(path, **self._request.options))
         except (TraceError, OSError, ValueError, ImportError) as error:
             _refuse(str(error))
-        self._session = session = active.session()
-        if session is not None:
-            self._exits.callback(self._note_idleness, session)
+        self._session, self._way = active.session(), way_of(self._recorder)
+        self._exits.callback(self._note_idleness, self._way)
 
-    def _note_idleness(self, session: Session) -> None:
-        self._was_idle = session.stepper.was_idle
+    def _note_idleness(self, way: Way) -> None:
+        self._was_idle = way.was_idle
 
     def _save(self, is_fatal: bool, interrupted: FrameType | None) -> None:
         """A program that handles SIGTERM needs its grace period for a checkpoint, so sealing waits until it ends."""
-        if self._recorder is None or self._session is None:
+        if self._recorder is None or self._session is None or self._way is None:
             return
         sink = self._session.sink
         frames = traceback.walk_stack(interrupted) if interrupted else ()
@@ -117,7 +121,7 @@ class Launch:
         if is_fatal or is_writing:  # only `close` can finish a write that was interrupted
             self._recorder.close(Terminated("the process received SIGTERM"))
         else:
-            self._session.gate.safely(sink.save_held)
+            self._way.save()
         if is_fatal:
             self._say_what_was_written()
 
@@ -139,7 +143,11 @@ class Launch:
 
 def _is_loading_the_recorder(frame: FrameType) -> bool:
     """After `from recorder import name` it is a half-loaded module of ours that imports torch."""
-    return frame.f_code.co_name == "<module>" and str(frame.f_globals.get("__name__")).startswith("recorder.")
+    return (
+        frame.f_code.co_name == "<module>"
+        and frame.f_code.co_filename.startswith(RECORDER_FOLDER)
+        and frame.f_globals["__name__"] != "__main__"
+    )
 
 
 def _when_returned(awaited: FrameType, action: Callable[[], None]) -> None:

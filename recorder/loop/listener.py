@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from recorder.internals.private import Unobserved
 from recorder.rules.harm import How
 
 
@@ -20,6 +21,11 @@ class Backward:
     has_finished: bool = False
     result: Sequence[Any] | None = None
 
+    def nodes(self) -> list[Any]:
+        """Those that it starts from."""
+        nodes = (root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in self.roots)
+        return [node for node in nodes if node is not None]
+
 
 class Readout(NamedTuple):
     """A call of a method that takes a tensor's elements out of torch."""
@@ -29,6 +35,26 @@ class Readout(NamedTuple):
     tensor: torch.Tensor
     result: object
     caller: FrameType
+
+
+@dataclass(eq=False, frozen=True)
+class LoadedBatch:
+    """What a DataLoader has handed out."""
+
+    indices: Sequence[Any] | None  # into its dataset, one for each row; None where they are not known
+    number: int  # as `enumerate(loader)` counts
+    epoch: int  # how often the loader has been gone through before
+
+    def facts(self) -> dict[str, Any]:
+        return {"batch": self.number, "epoch": self.epoch, "indices": plain_indices(self.indices or ())}
+
+
+def plain_indices(indices: Sequence[Any]) -> list[int | str]:
+    """A sampler may draw NumPy's integers, tensors, or keys of any kind."""
+    with Unobserved():
+        return [
+            int(each) if hasattr(each, "__index__") and not getattr(each, "ndim", 0) else str(each) for each in indices
+        ]
 
 
 class Listener:
@@ -41,6 +67,11 @@ class Listener:
         """Only for a recorded step. Says whether it went bad, and so must be kept."""
         return False
 
+    def before_loading(self, in_workers: bool) -> None: ...
+
+    def after_loading(self, batch: LoadedBatch | None, contents: object) -> None:
+        """`batch` is None if the loader had no more, or raised."""
+
     def loss_scaled(self, scaler: Any, loss: Any) -> None: ...
 
     def before_backward(self, backward: Backward) -> None: ...
@@ -52,6 +83,8 @@ class Listener:
 
     def optimizer_called(self) -> None:
         """A closure may still run forward and backward before the update."""
+
+    def before_closure(self, optimizer: Optimizer) -> None: ...
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
         """The gradients are still multiplied by `gradient_scale`. It is None if a fused optimizer will skip them."""

@@ -5,10 +5,12 @@ from threading import get_ident
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from recorder.internals.patches import Patches
 from recorder.internals.private import is_tracing, never_compiled
 from recorder.loop.listener import Backward, Listener
+from recorder.loop.loaders import Loaders
 from recorder.loop.readouts import patch_readouts
 from recorder.loop.scalers import Scalers
 from recorder.loop.updates import Updates
@@ -28,12 +30,14 @@ class Loop:
         self.listeners: list[Listener] = []
         self.backward_depth = 0  # of nested passes
         self.scalers = Scalers(self.listeners, self.owns_this_thread)
+        self._loaders = Loaders(self.listeners, self.owns_this_thread)
         self._updates = Updates(self.listeners, self.owns_this_thread, self.scalers)
 
     def install(self) -> None:
-        self._thread = get_ident()
+        self.follow_this_thread()
         self._updates.install()
         self.scalers.patch(self._patches)
+        self._loaders.patch(self._patches)
         patch_readouts(self._patches, self.listeners)
         self._run_engine = _autograd._engine_run_backward  # no public hook sees the roots of every backward pass
         self._patches.apply(_autograd, "_engine_run_backward", self._run_backward)
@@ -43,8 +47,11 @@ class Loop:
         self._updates.remove()
         self._patches.undo()
 
+    def follow_this_thread(self) -> None:
+        self._thread = get_ident()
+
     def close(self) -> None:
-        """Silences the hooks that are still running."""
+        """Silences the hooks, also those that are still running."""
         self._thread = None
 
     def owns_this_thread(self) -> bool:
@@ -57,6 +64,16 @@ class Loop:
     def end_step(self) -> bool:
         verdicts = [listener.end_step() for listener in self.listeners]
         return any(verdicts)
+
+    def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
+        """For a replay, which runs no `step`."""
+        for listener in self.listeners:
+            listener.before_update(optimizer, gradient_scale)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """For a replay, which runs `step` without its hooks."""
+        for listener in self.listeners:
+            listener.after_update(optimizer)
 
     def harm_met(self, news: str) -> None:
         for listener in self.listeners:

@@ -26,7 +26,7 @@ class Scalers:
 
     def patch(self, patches: Patches) -> None:
         for owner in _with_subclasses(GradScaler):
-            for name, report in (("scale", self._after_scale), ("update", self._after_update)):
+            for name, report in (("scale", self.after_scale), ("update", self._after_update)):
                 if original := vars(owner).get(name):
                     patches.apply(owner, name, _reporting(original, report))
 
@@ -48,7 +48,7 @@ class Scalers:
                 vars(optimizer).pop(leftover, None)
 
     @never_compiled
-    def _after_scale(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+    def after_scale(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
         if self._is_ours() and scaler.is_enabled():
             loss = args[0] if args else kwargs.get("outputs")
             self.seen.add(scaler)

@@ -85,7 +85,9 @@ class Steps:
         if _SEEN in variables:
             return
         variables[_SEEN] = True  # tells this call from the next without holding the frame
-        module = variables["self"]
+        self.before_outermost_module(variables["self"])
+
+    def before_outermost_module(self, module: torch.nn.Module) -> None:
         if (id(module) == self._first_module or self._is_overlong) and not self._in_backward():
             if self._finds_optimizer(module.parameters()):  # micro-batches before the first update
                 return

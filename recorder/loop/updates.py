@@ -29,12 +29,12 @@ class Updates:
         add_step_hooks(self._before_step, self._after_step)
 
     def remove(self) -> None:
-        if not _running_steps():  # or torch may be looping over its hooks
+        if not running_steps():  # or torch may be looping over its hooks
             remove_step_hooks(self._before_step, self._after_step)
 
     def _is_outermost_step(self) -> bool:
         """The hooks fire again when a subclass calls `super().step()`, and not at all after an exception."""
-        return not torch.compiler.is_compiling() and self._is_ours() and _running_steps() <= 1
+        return not torch.compiler.is_compiling() and self._is_ours() and running_steps() <= 1
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -52,12 +52,18 @@ class Updates:
 
     def _wrap_closure(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
         def run_closure(*args: Any, **kwargs: Any) -> Any:
+            self._begin_closure(optimizer)
             loss = closure(*args, **kwargs)
             self._begin_update(optimizer)
             return loss
 
         PHASE_MARKERS[run_closure.__code__] = Phase.FORWARD
         return run_closure
+
+    @never_compiled
+    def _begin_closure(self, optimizer: Optimizer) -> None:
+        for listener in self._listeners if self._is_ours() else ():
+            listener.before_closure(optimizer)
 
     @never_compiled
     def _begin_update(self, optimizer: Optimizer) -> None:
@@ -75,6 +81,6 @@ class Updates:
                 listener.update_is_over()
 
 
-def _running_steps() -> int:
+def running_steps() -> int:
     codes = (frame.f_code for frame in frames_from(sys._getframe()))
     return sum(code.co_name == "wrapper" and within_torch(code.co_filename) == "optim/optimizer.py" for code in codes)

@@ -43,6 +43,14 @@ class HarmDetector(Listener):
         self.harm: Harm | None = None
 
     @property
+    def step(self) -> int:
+        return self._rows.step
+
+    @property
+    def is_kept(self) -> bool:
+        return self._rows.is_kept
+
+    @property
     def is_judging(self) -> bool:
         return self._gate.is_recording and self._rows.is_kept
 

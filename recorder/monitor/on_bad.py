@@ -1,31 +1,49 @@
-"""`on_bad` for a Recorder: asks about each recorded step before its update and at its end, and skips it if told to."""
+"""`on_bad` for a Recorder: asks about each step before its update and at its end, and skips it if told to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from recorder.capture.ledger.modules import Modules
-from recorder.capture.ledger.rows import Rows
 from recorder.loop.listener import Listener
 from recorder.loop.scalers import Scalers
 from recorder.loop.steps import Steps
 from recorder.monitor.copies import KeptBuffers
-from recorder.monitor.detector import HarmDetector
 from recorder.monitor.harm import Harm
 from recorder.monitor.monitor import Monitor
 from recorder.stacks.modules import modules_in_variables
 
 
+class Judge(Protocol):
+    """Finds the running step's harm."""
+
+    harm: Harm | None
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def is_kept(self) -> bool: ...
+
+    @property
+    def is_judging(self) -> bool: ...
+
+    def look(self) -> None: ...
+
+    def conclude(self) -> None: ...
+
+
 @dataclass(eq=False)
 class OnBad(Listener):
     _monitor: Monitor
-    _detector: HarmDetector
-    _rows: Rows
+    _judge: Judge
     _steps: Steps
     _scalers: Scalers
     _modules: Modules
+    _before_next_op: Callable[[Callable[[], None]], None]  # has it called where an exception reaches the program
     _close: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -39,14 +57,14 @@ class OnBad(Listener):
 
     def begin_step(self) -> None:
         self._response, self._has_written, self._buffers = None, False, None
-        if self._acts and self._rows.is_kept:
+        if self._acts and self._judge.is_kept:
             self._buffers = KeptBuffers(self._buffer_owners())
 
     def harm_met(self, news: str) -> None:
-        self._monitor.tell_of_meeting(self._rows.step, news)
+        self._monitor.tell_of_meeting(self._judge.step, news)
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
-        if self._detector.is_judging:
+        if self._judge.is_judging:
             self._answer(optimizer)
             if self._response == "skip":
                 self._hold.begin(optimizer)
@@ -55,34 +73,34 @@ class OnBad(Listener):
         self._hold.end(zeroed=True)
         self._replace_ruined_buffers()
         self._has_written = self._has_written or self._response != "skip"
-        if self._detector.is_judging and not self._steps.is_explicit:
-            self._gate.safely(self._detector.look)
+        if self._judge.is_judging and not self._steps.is_explicit:
+            self._gate.safely(self._judge.look)
             self._answer()
 
     def after_skip(self) -> None:
-        if self._detector.is_judging and not self._steps.is_explicit:
+        if self._judge.is_judging and not self._steps.is_explicit:
             self.conclude()
             self._replace_ruined_buffers()
 
     def conclude(self) -> None:
-        """Call when nothing more will happen in a recorded step."""
-        self._gate.safely(self._detector.conclude)
+        """Call when nothing more will happen in a step that is judged."""
+        self._gate.safely(self._judge.conclude)
         self._answer()
 
     def step_raised(self) -> None:
         self._hold.end()
-        if self._acts and self._detector.is_judging:
+        if self._acts and self._judge.is_judging:
             self._votes.excuse()
 
     def end_step(self) -> bool:
-        harm = self._detector.harm
+        harm = self._judge.harm
         if harm is not None and self._response is None:
             if not self._acts or (self._monitor.options.on_bad == "skip" and harm.role != "parameter"):
                 self._respond(harm)
             else:
                 self._unanswered = harm
                 if self._votes.is_alone or self._steps.counts_module_calls:
-                    self._gate.interrupt_next_op(self.answer_late)
+                    self._before_next_op(self.answer_late)
         if self._response == "skip" and self._buffers is not None:
             self._buffers.mend()
         return self._response is not None
@@ -106,14 +124,14 @@ class OnBad(Listener):
 
     def _answer(self, optimizer: Optimizer | None = None) -> None:
         """`optimizer` is the one that is about to update."""
-        harm, self._unanswered = self._unanswered or self._detector.harm, None
+        harm, self._unanswered = self._unanswered or self._judge.harm, None
         if self._acts:
             harm = self._votes.poll(harm, last=optimizer is None)
         if harm is not None and self._response is None:
             self._respond(harm, optimizer, is_agreed=self._acts)
 
     def _respond(self, harm: Harm, optimizer: Optimizer | None = None, *, is_agreed: bool = False) -> None:
-        is_intact = not self._has_written and harm.role != "parameter" and harm.step == self._rows.step
+        is_intact = not self._has_written and harm.role != "parameter" and harm.step == self._judge.step
         report, buffers = self._monitor.report, self._buffers if is_intact else None
 
         def close() -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recorder.stacks.stand_ins import position_of
 from recorder.stacks.variables import locals_of
 
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
@@ -67,7 +68,7 @@ def constants_passed(frame: FrameType) -> Iterator[float]:
     """The infs and nans that the frame's running line spells as constants, such as `float("nan")` or `torch.inf`."""
     scope = _scope(frame)
     loaded: Any = None  # by the instruction before
-    for each in _running_call(frame.f_code, frame.f_lasti):
+    for each in _running_call(*position_of(frame)):
         found: list[Any] = []
         if each.name == "LOAD_CONST" and loaded is float and isinstance(each.argument, str):
             with suppress(ValueError):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from recorder.stacks import bytecode
 from recorder.stacks.sources import origin_of
+from recorder.stacks.stand_ins import position_of
 from recorder.stacks.variables import frames_from
 
 _OVER_NUMBERS = (ValueError, ArithmeticError, AssertionError)  # as NumPy, SciPy and `int` raise
@@ -33,7 +34,7 @@ def reading_in(frames: list[FrameType], *, is_test: bool) -> Reading:
     """`frames` are innermost first. A test's answer may be passed up by a helper such as `has_nan`."""
     caller = next((depth for depth, frame in enumerate(frames) if origin_of(frame.f_code.co_filename) != "torch"), 0)
     shown = frames[: caller + (_CALLERS_OF_A_TEST if is_test else 1)]
-    return Reading([(frame.f_code, frame.f_lineno) for frame in shown], is_test)
+    return Reading([(position_of(frame).code, frame.f_lineno) for frame in shown], is_test)
 
 
 def stops_of(traceback: TracebackType | None) -> list[Stop]:

@@ -37,20 +37,24 @@ class Site:
         self.codes = [frame.f_code for frame in frames]  # their ids are the site's key, so they must stay alive
         self.stack_id = stack_id
         self.is_formatting = _FORMAT in self.codes[:1]
-        self.phase = int(next(_phases(self.codes), Phase.FORWARD))
+        self.phase = int(phase_of(self.codes))
         scales = any(_is_scaler(code) and code.co_name in _SCALES_LOSS for code in self.codes)
         self.flags = int(OpFlag.SCALES_LOSS) if scales else 0
         engine = (depth for depth, code in enumerate(self.codes) if PHASE_MARKERS.get(code) is Phase.BACKWARD)
         inner = frames[: next(engine, len(frames))]
         is_own = any(origin_of(frame.f_code.co_filename) in ("user", "library") for frame in inner)
         self.own_flags = int(OpFlag.OWN_STACK) if is_own else 0
-        self.module_depth = None if self.phase == Phase.OPTIMIZER else _module_depth(inner)
+        self.module_depth = None if self.phase == Phase.OPTIMIZER else module_depth(inner)
         calls = [depth for depth, code in enumerate(self.codes) if code is _MODULE_CALL]
         self.outermost_call_depth = calls[-1] if calls and self.phase == Phase.FORWARD else None
 
 
 def _is_scaler(code: CodeType) -> bool:
     return within_torch(code.co_filename).endswith("grad_scaler.py")
+
+
+def phase_of(codes: list[CodeType]) -> Phase:
+    return next(_phases(codes), Phase.FORWARD)
 
 
 def _phases(codes: list[CodeType]) -> Iterator[Phase]:
@@ -65,7 +69,7 @@ def _phases(codes: list[CodeType]) -> Iterator[Phase]:
             yield Phase.OPTIMIZER
 
 
-def _module_depth(frames: list[FrameType]) -> int | None:
+def module_depth(frames: list[FrameType]) -> int | None:
     """The frame to ask for the op's module: its `_call_impl` if it was called, since that is cheaper to read."""
     owners = [locals_of(frame).get("self") if frame.f_code.co_varnames[:1] == ("self",) else None for frame in frames]
     for depth, owner in enumerate(owners):

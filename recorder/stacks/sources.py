@@ -20,6 +20,7 @@ _LINES_AROUND = 3
 _MAX_STACKS = 100_000
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _RECORDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMMAND = os.path.join(os.path.dirname(os.path.dirname(_RECORDER)), "nananalyze", "__")  # `__init__` and `__main__`
 _STANDARD_LIBRARY = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 _GENERATED_BY_TORCH = ("<eval_with_key>", "torchinductor_")
 
@@ -29,7 +30,7 @@ WriteNote = Callable[[str, dict[str, Any], bytes], None]
 @cache
 def origin_of(file: str) -> str:
     """Whose code a file is: "user", "library", "torch", "stdlib" or "recorder"."""
-    if file.startswith(_RECORDER):
+    if file.startswith((_RECORDER, _COMMAND)):
         return "recorder"
     if file.startswith(_TORCH) or any(mark in file for mark in _GENERATED_BY_TORCH):
         return "torch"

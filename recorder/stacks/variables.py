@@ -6,6 +6,7 @@ from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
+from recorder.stacks import stand_ins
 from recorder.stacks.sources import origin_of
 
 _MAX_ITEMS = 200  # of one container
@@ -38,7 +39,8 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 def user_variables() -> Iterator[tuple[str, Any]]:
     """The variables of the user's frames, innermost first, then what those hold one level down."""
-    frames = [frame for frame in frames_from(sys._getframe()) if origin_of(frame.f_code.co_filename) == "user"]
+    running = (frame for innermost in (sys._getframe(), *stand_ins.waiting) for frame in frames_from(innermost))
+    frames = [frame for frame in running if origin_of(frame.f_code.co_filename) == "user"]
     scopes = [*map(locals_of, frames), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
     variables = [(name, item) for scope in scopes for name, item in list(scope.items()) if not name.startswith("_")]
     yield from variables

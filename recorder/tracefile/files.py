@@ -99,11 +99,15 @@ def _create(path: Path, opening: bytes) -> FileIO:
         file.close()
         path.unlink()
         raise
+    lock_for_recording(file)
+    return file
+
+
+def lock_for_recording(file: FileIO) -> None:
     if sys.platform != "win32":
         # Not flock: forked workers would inherit that, and it would keep HDF5's own tools out.
         with contextlib.suppress(OSError):
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    return file
 
 
 def is_being_recorded(file: IO[bytes]) -> bool:

@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from io import FileIO
 from pathlib import Path
 from typing import Any, Final
 
@@ -18,7 +19,7 @@ import zstandard
 
 from recorder.tracefile import files
 from recorder.tracefile.errors import TraceError
-from recorder.tracefile.frames import REPEAT, SECTION_SIZES, FrameKind, pack_frame
+from recorder.tracefile.frames import REPEAT, SECTION_SIZES, FrameKind, find_frame, pack_frame, stored_blocks
 from recorder.tracefile.messages import warn
 from recorder.tracefile.schema import NO_ROW, STEP_TABLES, StepFlag
 from recorder.tracefile.tables import preamble
@@ -56,6 +57,7 @@ class JournalWriter:
         self._file = files.create_trace(self.path, opening, overwrite=overwrite)
         # Size, frames, step and its parts change in one assignment, which Ctrl-C cannot split.
         self._position = (len(opening), sequence + 1, 0, 0)
+        self._drafts: dict[int, int] = {}  # the sizes of their frames, by offset
 
     @property
     def size(self) -> int:
@@ -76,7 +78,58 @@ class JournalWriter:
         self._append(FrameKind.COMMIT, (), step, int(flags) | _COMMITTED)
 
     def write_note(self, kind: int, text: bytes, data: bytes = b"") -> None:
-        self._append(FrameKind.NOTE, [_NOTE.pack(kind, NO_ROW, len(text), len(data)), text, data])
+        self._append(FrameKind.NOTE, _note_sections(kind, text, data))
+
+    @property
+    def draft_size(self) -> int:
+        return sum(self._drafts.values())
+
+    def write_draft(self, kind: int, text: bytes, data: bytes) -> None:
+        """A note that `replace_drafts` will take out again."""
+        offset = self.size
+        self.write_note(kind, text, data)
+        self._drafts[offset] = self.size - offset
+
+    def replace_drafts(self, notes: Sequence[tuple[int, bytes, bytes]], *, are_drafts: bool) -> None:
+        """Writes the journal anew beside itself, so that a kill or a reader meets the old one or the new one whole."""
+        with self._lock:
+            if self._drafts and not self._file.closed and os.getpid() == self._pid and self._is_at(self.path):
+                with contextlib.suppress(OSError):  # the drafts stay, and say nothing false
+                    self._rewrite(notes, are_drafts)
+                    return
+            for note in notes:
+                (self.write_draft if are_drafts else self.write_note)(*note)
+
+    def _rewrite(self, notes: Sequence[tuple[int, bytes, bytes]], are_drafts: bool) -> None:
+        size, _, step, parts = self._position
+        drafts: dict[int, int] = {}
+        offset, sequence, reopened = len(preamble()), 0, None
+        try:
+            with files.replacing(self.path, os.fstat(self._file.fileno()).st_mode) as file:
+                files.write_all(file, preamble())
+                while frame := find_frame(self._file, offset, size, self._journal):
+                    offset = frame.end
+                    if frame.offset not in self._drafts:
+                        place = (self._journal, file.tell(), sequence, frame.step, frame.part)
+                        stored = b"".join(stored_blocks(self._file, frame))
+                        files.write_all(file, pack_frame(frame.kind, frame.flags, *place, stored, frame.raw_size))
+                        sequence += 1
+                for note in notes:
+                    place = (self._journal, file.tell(), sequence, step, parts)
+                    packed = pack_frame(
+                        FrameKind.NOTE, 0, *place, *self._compress(FrameKind.NOTE, _note_sections(*note))
+                    )
+                    drafts |= {file.tell(): len(packed)} if are_drafts else {}
+                    files.write_all(file, packed)
+                    sequence += 1
+                reopened = FileIO(os.dup(file.fileno()), "r+")
+        finally:  # Ctrl-C may land after the new file has taken the path
+            if reopened is not None and not self._is_at(self.path):
+                position = (reopened.tell(), sequence, step, parts)
+                self._file, self._position, self._drafts, reopened = reopened, position, drafts, self._file
+                files.lock_for_recording(self._file)
+            if reopened is not None:
+                reopened.close()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -182,3 +235,7 @@ class JournalWriter:
         with contextlib.suppress(OSError):
             self._file.close()
         warn(f"stopped writing {files.shown(self.path)}: {files.reason(error)}; the run goes on")
+
+
+def _note_sections(kind: int, text: bytes, data: bytes) -> list[bytes]:
+    return [_NOTE.pack(kind, NO_ROW, len(text), len(data)), text, data]

@@ -4,10 +4,13 @@ Where the rules ask how a value came about, the harm is doubtful until a recorde
 """
 
 import math
-from collections.abc import Callable, Iterator
+from bdb import BdbQuit
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from recorder.capture.steps.marks import result_parts
 from recorder.monitor.harm import Counts, Harm
@@ -17,6 +20,10 @@ from recorder.watching import measuring
 from recorder.watching.state import Named, State
 
 _NORM_WHOSE_SQUARE_MAY_OVERFLOW = 1e15
+NOT_OVER_NUMBERS = (
+    *(OSError, MemoryError, torch.OutOfMemoryError, StopIteration, BdbQuit),
+    *(ImportError, NameError, AttributeError, TypeError, KeyError),
+)
 
 
 class Checks:
@@ -44,12 +51,10 @@ class Checks:
 
     def accept_present_values(self) -> None:
         everything = [*self._state.parameters, *self._state.buffers, *self._optimizer_state()]
-        self._known = {name: counts for name, _, counts in _non_finite(everything)}
+        self._known = {name: counts for name, _, counts in non_finite(everything)}
 
     def loss(self, loss: float, *, is_scaled: bool = False) -> Harm | None:
-        kind = Counts(math.isnan(loss), math.isinf(loss)).kind
-        kind = kind or ("large" if abs(loss) > self._above and not is_scaled else "")
-        return Harm(self.step, "loss", "loss", kind) if kind else None
+        return harm_in_loss(self.step, loss, math.inf if is_scaled else self._above)
 
     def root(self, root: torch.Tensor) -> Harm | None:
         """For a backward pass that starts from more than one number."""
@@ -97,14 +102,7 @@ class Checks:
         for _, gradient in named if 0.0 in norms else ():
             self._require_readable(gradient, "a gradient")
         found = {name: norm for (name, _), norm in zip(named, norms, strict=True)}
-        if math.isfinite(total := sum(norms)) and total <= self._above:
-            return found, None
-        for (name, gradient), norm in zip(named, norms, strict=True):
-            if not math.isfinite(norm) or norm > self._above:
-                kind = measuring.counts(gradient).kind
-                if kind or measuring.peak(gradient) / scale > self._above:
-                    return found, Harm(self.step, "gradient", name, kind or "large")
-        return found, None
+        return found, harm_in_gradients(self.step, named, norms, scale, self._above)
 
     def buffers(self) -> Harm | None:
         return self._stored("buffer", self._state.buffers, by_optimizer=False)
@@ -113,16 +111,14 @@ class Checks:
         return self._stored("parameter", self._state.parameters, by_optimizer=were_updated)
 
     def may_state_overflow(self, largest_norm: float) -> bool:
-        """Whether the optimizer's state could overflow while the parameters stay finite."""
-        has_little_range = any(tensor.dtype is torch.float16 for _, tensor in self._state.parameters)
-        return has_little_range or largest_norm > _NORM_WHOSE_SQUARE_MAY_OVERFLOW
+        return may_state_overflow((tensor for _, tensor in self._state.parameters), largest_norm)
 
     def optimizer_state(self) -> Harm | None:
         return self._stored("state", list(self._optimizer_state()), by_optimizer=True)
 
     def _stored(self, role: str, tensors: Named, *, by_optimizer: bool) -> Harm | None:
         doubt = None
-        for name, tensor, counts in _non_finite(tensors):
+        for name, tensor, counts in non_finite(tensors):
             gained = counts.gained_on(self._known.get(name, Counts()))
             if role != "state" and not self._state.is_optimized(tensor):
                 if tensor.ndim > 1 and measuring.holds_only_negative_inf(tensor):
@@ -137,13 +133,44 @@ class Checks:
 
     def _optimizer_state(self) -> Iterator[tuple[str, torch.Tensor]]:
         for optimizer in self._state.optimizers:
-            for parameter in parameters_of(optimizer):
-                for key, item in optimizer.state.get(parameter, {}).items():
-                    if isinstance(item, torch.Tensor):
-                        yield f"{key} of {self._state.name_of(parameter)}", item
+            yield from state_of(optimizer, self._state.name_of)
 
 
-def _non_finite(tensors: Named) -> Iterator[tuple[str, torch.Tensor, Counts]]:
+def kind_of(number: float) -> str:
+    """Empty for a finite number."""
+    return Counts(math.isnan(number), math.isinf(number)).kind
+
+
+def harm_in_loss(step: int, loss: float, above: float) -> Harm | None:
+    kind = kind_of(loss) or ("large" if abs(loss) > above else "")
+    return Harm(step, "loss", LOSS, kind) if kind else None
+
+
+def harm_in_gradients(step: int, named: Named, norms: list[float], scale: float, above: float) -> Harm | None:
+    """`norms` are free of the loss scale, which the gradients still carry."""
+    if math.isfinite(total := sum(norms)) and total <= above:
+        return None
+    for (name, gradient), norm in zip(named, norms, strict=True):
+        if not math.isfinite(norm) or norm > above:
+            kind = measuring.counts(gradient).kind
+            if kind or measuring.peak(gradient) / scale > above:
+                return Harm(step, "gradient", name, kind or "large")
+    return None
+
+
+def may_state_overflow(parameters: Iterable[torch.Tensor], largest_norm: float) -> bool:
+    """Whether an optimizer's state could overflow while the parameters stay finite."""
+    return largest_norm > _NORM_WHOSE_SQUARE_MAY_OVERFLOW or torch.float16 in map(attrgetter("dtype"), parameters)
+
+
+def state_of(optimizer: Optimizer, name_of: Callable[[torch.Tensor], str]) -> Iterator[tuple[str, torch.Tensor]]:
+    for parameter in parameters_of(optimizer):
+        for key, item in optimizer.state.get(parameter, {}).items():
+            if isinstance(item, torch.Tensor):
+                yield f"{key} of {name_of(parameter)}", item
+
+
+def non_finite(tensors: Named) -> Iterator[tuple[str, torch.Tensor, Counts]]:
     norms = measuring.norms([tensor for _, tensor in tensors])
     if math.isfinite(sum(norms)):
         return

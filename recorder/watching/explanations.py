@@ -10,6 +10,9 @@ class Unreproduced(NamedTuple):
     cause: str
     message: str
 
+    def facts(self, harm: Harm) -> dict[str, object]:
+        return {"step": harm.step, "role": harm.role, "name": harm.name, "rank": harm.rank, **self._asdict()}
+
 
 def _how_to_record(step: int) -> str:
     return f"run again with `window=({step}, {step + 1})` to record it, or use a Recorder with `keep_last`"

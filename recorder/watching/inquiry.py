@@ -1,11 +1,8 @@
 """Decides whether a watched call is run again under the recorder, and notes in the trace why one is not."""
 
-from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-
-import torch
 
 from recorder.monitor.harm import Harm
 from recorder.monitor.monitor import Monitor
@@ -13,17 +10,13 @@ from recorder.sink import MAX_BAD_STEPS
 from recorder.tracefile import files
 from recorder.watching import explanations
 from recorder.watching.attempts import Attempt
-from recorder.watching.checks import Checks
+from recorder.watching.checks import NOT_OVER_NUMBERS, Checks
 from recorder.watching.explanations import Unreproduced
 from recorder.watching.history import History
 from recorder.watching.reruns import StepCall
 from recorder.watching.state import State
 
 _MAX_DOUBTS = 64
-_NOT_OVER_NUMBERS = (
-    *(OSError, MemoryError, torch.OutOfMemoryError, StopIteration, BdbQuit),
-    *(ImportError, NameError, AttributeError, TypeError, KeyError),
-)
 
 
 @dataclass
@@ -81,7 +74,7 @@ class Inquiry:
                 )
 
     def examine_error(self, call: StepCall, error: BaseException) -> None:
-        if call.latest is None or isinstance(error, _NOT_OVER_NUMBERS) or self.monitor.gate.is_closed:
+        if call.latest is None or isinstance(error, NOT_OVER_NUMBERS) or self.monitor.gate.is_closed:
             return
         if call.was_recorded:
             self._announce(call)
@@ -113,7 +106,7 @@ class Inquiry:
 
     def _count_in(self) -> None:
         self.examined += 1
-        self.monitor.gate.safely(self.history.move_to, self.monitor.sink)
+        self.monitor.gate.safely(self.history.settle)
 
     def _may_record_alone(self, first: Attempt) -> bool:
         return self.monitor.sink.rank.world_size == 1 and not first.wrote and self.examined < MAX_BAD_STEPS
@@ -140,8 +133,7 @@ class Inquiry:
         return self._note_gap(harm, f"run again, it raised {type(error).__name__}: {files.reason(error)[:200]}")
 
     def _note_unreproduced(self, harm: Harm, unreproduced: Unreproduced) -> list[str]:
-        facts = {"step": harm.step, "role": harm.role, "name": harm.name, "rank": harm.rank, **unreproduced._asdict()}
-        self.monitor.gate.safely(self.monitor.sink.write_note, "unreproduced", facts)
+        self.monitor.gate.safely(self.monitor.sink.write_note, "unreproduced", unreproduced.facts(harm))
         return [unreproduced.message]
 
     def _note_gap(self, harm: Harm, reason: str) -> list[str]:

@@ -11,6 +11,8 @@ from recorder.capture.fastpath.twins import cpu_norms
 from recorder.internals.tensors import PLAIN_TYPES, can_be_touched, unwrapped
 from recorder.monitor.harm import Counts
 
+Reading = float | torch.Tensor  # a number, or the one-element tensor in which a device will deliver it
+
 _HALVES = (torch.float16, torch.bfloat16)
 _NORMED_AS_THEY_ARE = (torch.float32, *_HALVES, torch.float64, torch.complex64, torch.complex128)
 
@@ -39,17 +41,40 @@ def is_hidden(tensor: torch.Tensor) -> bool:
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """A finite norm proves a finite tensor; a norm may overflow, though. Waits once for each device and dtype."""
+    """A finite norm proves a finite tensor; a norm may overflow, though. Waits once for each device."""
+    return collect(start_norms(tensors))
+
+
+def start_norms(tensors: Sequence[torch.Tensor]) -> list[Reading]:
+    """Waits for no device."""
     found: list[Any] = cpu_norms(tensors)
     groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
-    for place in [place for place, norm in enumerate(found) if norm is None]:
+    for place in [place for place, norm in enumerate(found) if norm is None] if None in found else ():
         found[place] = 0.0
         if (tensor := _elements(tensors[place])).numel():
             groups[tensor.device, tensor.dtype][place] = tensor
     for (_, dtype), group in groups.items():
         each = torch._foreach_norm(list(group.values()), 2, torch.float32 if dtype in _HALVES else None)
-        for place, norm in zip(group, torch.stack(each).tolist(), strict=True):
+        for place, norm in zip(group, each, strict=True):
             found[place] = norm
+    return found
+
+
+def start_number(tensor: torch.Tensor) -> Reading:
+    """A one-element tensor's number. Waits for no device."""
+    elements = _elements(tensor)
+    return number(elements) if elements.is_cpu else elements.real.sum()
+
+
+def collect(readings: Sequence[Reading]) -> list[float]:
+    """Waits once for each device."""
+    found: list[Any] = list(readings)
+    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for place in [place for place, reading in enumerate(found) if type(reading) is not float]:
+        by_device[found[place].device].append(place)
+    for places in by_device.values():
+        for place, each in zip(places, torch.stack([found[place] for place in places]).tolist(), strict=True):
+            found[place] = each
     return found
 
 

@@ -16,6 +16,8 @@ class WatchOptions(Options):
         super().__post_init__()
         if not isinstance(self.save_state, bool):
             raise TypeError(f"`save_state` must be True or False, not {self.save_state!r}")
+        if self.watch:
+            raise ValueError("`watch=True` is an option of `Recorder`; `recorder.watch` always watches")
         if self.keep_last is not None:
             raise ValueError("`watch` records no healthy steps, so `keep_last` has none to keep; use a Recorder")
 

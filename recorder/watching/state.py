@@ -1,12 +1,9 @@
 """What the user listed as `state`, and snapshots of all of it that an update leaves alone."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
@@ -16,16 +13,15 @@ from torch.optim import Optimizer
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import zero
 from recorder.monitor.copies import Copies, KeptBuffers
+from recorder.monitor.generators import GENERATORS, Restore, keep_generator, keep_global_generators
 from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import named_tensors
 from recorder.stacks.variables import variable_name
 from recorder.tracefile.schema import Role
 from recorder.watching.members import Members
 
-Restore = Callable[[], object]
 Named = list[tuple[str, torch.Tensor]]
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _REFRESHES_PER_CALL = 3  # before it, before its update, and after it
 
 
@@ -38,8 +34,8 @@ class State:
         self.optimizers = [item for item in items if isinstance(item, Optimizer)]
         self.scalers = [item for item in items if isinstance(item, GradScaler)]
         self._tensors = [item for item in items if isinstance(item, torch.Tensor)]
-        self._generators = [item for item in items if isinstance(item, _GENERATORS)]
-        known = (Module, Optimizer, GradScaler, torch.Tensor, *_GENERATORS)
+        self._generators = [item for item in items if isinstance(item, GENERATORS)]
+        known = (Module, Optimizer, GradScaler, torch.Tensor, *GENERATORS)
         self._others = [item for item in items if item is not None and not isinstance(item, known)]
         for place, item in enumerate(items):
             if any(item is other for other in (*self._others, *self._generators)):
@@ -127,7 +123,7 @@ class State:
                 *map(keep_settings, self.optimizers),
                 *map(keep_scaler, self.scalers),
             ]
-            return Snapshot(restores, [*_keep_global_generators(), *map(_keep_generator, self._generators)])
+            return Snapshot(restores, [*keep_global_generators(), *map(keep_generator, self._generators)])
 
 
 class Snapshot:
@@ -149,8 +145,8 @@ class Snapshot:
 def _require_rewindable(place: int, item: Any) -> None:
     what = f"`state[{place}]` ({type(item).__name__}) cannot be rewound"
     keep: Callable[[Any], Restore]
-    if isinstance(item, _GENERATORS):
-        keep = _keep_generator
+    if isinstance(item, GENERATORS):
+        keep = keep_generator
     elif all(callable(getattr(item, method, None)) for method in ("state_dict", "load_state_dict")):
         keep = _keep_state_dict
     else:
@@ -211,22 +207,3 @@ def keep_scaler(scaler: GradScaler) -> Restore:
             scaler._per_optimizer_states.clear()
 
     return restore
-
-
-def _keep_generator(generator: Any) -> Restore:
-    if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
-
-
-def _keep_global_generators() -> Iterator[Restore]:
-    yield partial(random.setstate, random.getstate())
-    yield partial(np.random.set_state, np.random.get_state(legacy=False))
-    yield _keep_generator(torch.default_generator)
-    for backend in (torch.cuda, torch.xpu):
-        if backend.is_initialized():
-            yield from map(_keep_generator, backend.default_generators)
-    if torch.backends.mps.is_available():
-        yield partial(torch.mps.set_rng_state, torch.mps.get_rng_state())

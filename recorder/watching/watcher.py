@@ -77,7 +77,7 @@ class Watcher(Generic[Arguments, Result]):
         sink = session.sink
         self.path = sink.rank.path_of(sink.given_path)
         self._monitor = monitor = session.new_monitor()
-        self._votes, self._history, self._has_raised = monitor.votes, History(), False
+        self._votes, self._history, self._has_raised = monitor.votes, History(sink), False
         self._checks = checks = Checks(self._state, self._options.above, session.gate.caveats.gap)
         clues = Clues(self._options.tensor_budget)
         self._runner = AttemptRunner(monitor, session.detector, session.loop.scalers, self._state, checks, clues)
@@ -106,7 +106,7 @@ class Watcher(Generic[Arguments, Result]):
         session = self._session
         session.release()
         if active.owner() is self:
-            session.gate.safely(self._history.move_to, session.sink)
+            session.gate.safely(self._history.settle)
             active.finish(session, error)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -137,7 +137,7 @@ class Watcher(Generic[Arguments, Result]):
         except (Exception, SystemExit) as error:
             self._inquiry.examine_error(call, error)
             raise
-        self._history.add(number, first.loss, first.norms)
+        self._session.gate.safely(self._history.add, number, first.loss, first.norms)
         if first.harm is not None and first.harm.is_doubtful and not self._session.gate.is_closed:
             first = self._inquiry.settle_doubt(call, first, first.harm, self._holds)
         elif first.harm is None and (first.clues or first.reads or first.news):

@@ -43,6 +43,17 @@ class Harm:
 
 
 @dataclass(frozen=True)
+class Data:
+    """What the bad step was fed. None is "not known"."""
+
+    samples: tuple[int | str, ...] = ()  # the dataset's indices of those that did it
+    batch: int | None = None  # as `enumerate(loader)` counts
+    epoch: int | None = None  # how often that loader had been gone through before
+    indices: tuple[int | str, ...] = ()  # of the whole batch
+    micro_batch: int | None = None  # of a step with several backward passes, from 0
+
+
+@dataclass(frozen=True)
 class FirstBad:
     verdict: Literal["bad", "clean", "inconclusive"]
     culprit: Source | None
@@ -58,3 +69,8 @@ class FirstBad:
     noticed: tuple[Source, ...] = ()  # no harm, but the program read them
     unseen: tuple[tuple[int, int], ...] = ()  # the first and last of each stretch of steps that the trace lacks
     above: float | None = None  # as given, or as the run stored it
+    data: Data = Data()
+
+    @property
+    def samples(self) -> tuple[int | str, ...]:
+        return self.data.samples

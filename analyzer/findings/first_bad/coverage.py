@@ -1,15 +1,19 @@
 """What an answer says of the run as a whole: how it ended, and which steps and values it has not seen."""
 
+from typing import Any
+
 import numpy as np
 
+from analyzer.findings.first_bad.answer import Harm
 from analyzer.findings.first_bad.scan import Stretch
 from analyzer.reading.model import Value
 from analyzer.reading.run import Run
-from analyzer.reading.trace import Trace
+from analyzer.reading.trace import NO_OPS, Trace
 from analyzer.words import counted, form
 from recorder.tracefile.schema import Role, ValueFlag
 
 _RANGES_SHOWN = 4
+_OTHER_RANK = "other-rank"
 _MAX_MESSAGE = 160
 _MUST_BE_MEASURED = {Role.ROOT: "the loss", Role.RESULT: "the result `{}`", Role.GRADIENT: "the gradient of `{}`"}
 _TRACED_KINDS = ("FakeTensor", "FunctionalTensor")
@@ -55,8 +59,37 @@ def remarks(trace: Trace, unseen: Ranges, *, is_bad: bool) -> list[str]:
     return found
 
 
-def run_remarks(run: Run, skipped_steps: set[int]) -> tuple[str, ...]:
-    remarks = [note.facts["message"] for trace in run.traces.values() for note in trace.notes("unreproduced")]
+def run_gaps(run: Run) -> list[str]:
+    """A watched run, or one rank of it, may well have no op in its trace."""
+    return [gap for gap in run.gaps if not (gap.endswith(NO_OPS) and _run_notes(run, "history"))]
+
+
+def first_unreproduced(run: Run) -> Harm | None:
+    """The harm of a watched step that no replay shows. Among ranks, one with a bad loss is nearer to its source."""
+    notes = sorted(
+        _run_notes(run, "unreproduced"),
+        key=lambda each: (each[1]["step"], each[1]["cause"] == _OTHER_RANK, each[1]["role"] != "loss"),
+    )
+    return next((Harm(facts["role"], facts["name"], facts["step"], rank, None) for rank, facts in notes), None)
+
+
+def watch_remarks(run: Run) -> list[str]:
+    watched = [step for note in run.trace().notes("history") for step in note.facts["steps"]]
+    if not watched:
+        return []
+    remark = f"`watch` checked every step up to {max(watched)} and found none bad"
+    remark += ", so it recorded none" * (not run.op_count)
+    is_taped = run.trace().options.get("watch")
+    return [remark + ("" if is_taped else "; it does not see what runs between its calls")]
+
+
+def _run_notes(run: Run, kind: str) -> list[tuple[int, dict[str, Any]]]:
+    return [(trace.rank, note.facts) for trace in run.traces.values() for note in trace.notes(kind)]
+
+
+def run_remarks(run: Run, skipped_steps: set[int], *, has_culprit: bool) -> tuple[str, ...]:
+    notes = (*_run_notes(run, "unreproduced"), *_run_notes(run, "reenacted"))
+    remarks = [facts["message"] for _, facts in notes if not (has_culprit and facts.get("cause") == _OTHER_RANK)]
     if skipped_steps:
         remarks.append(
             f"the gradient scaler skipped {counted(len(skipped_steps), 'step')} with inf or nan in scaled values"

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import groupby
 
-from analyzer.findings.first_bad import coverage
-from analyzer.findings.first_bad.answer import FirstBad, Harm, Meeting, Source
+from analyzer.findings.first_bad import coverage, data
+from analyzer.findings.first_bad.answer import FirstBad, Meeting, Source
 from analyzer.findings.first_bad.blame import Blame, path_from
 from analyzer.findings.first_bad.flow import Carrier, Flow
 from analyzer.findings.first_bad.harmless import Harmless, site_of
@@ -14,7 +14,7 @@ from analyzer.findings.first_bad.scan import stretches
 from analyzer.findings.first_bad.sources import describe, describe_innocent
 from analyzer.reading.model import Value
 from analyzer.reading.run import Run
-from analyzer.reading.trace import NO_OPS, Progress
+from analyzer.reading.trace import Progress
 from recorder.rules.harm import lower_scale_is_left
 from recorder.tracefile.schema import Role
 
@@ -113,7 +113,7 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
         search.scan(rank)
     cases = sorted(search.cases, key=lambda case: (case.suspect.harm.step, case.suspect.position))
     culprits = sorted({culprit for case in cases for culprit in case.culprits if culprit.op}, key=_earliest_first)
-    gaps, unseen = (*run.gaps, *dict.fromkeys(search.gaps.values())), coverage.unseen_steps(run.trace())
+    gaps, unseen = (*coverage.run_gaps(run), *dict.fromkeys(search.gaps.values())), coverage.unseen_steps(run.trace())
     answer = FirstBad(
         verdict="inconclusive" if gaps else "clean",
         culprit=None,
@@ -122,7 +122,7 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
         others=(),
         harmless=search.harmless.sources(culprits, list(search.noticed)),
         remarks=(
-            *coverage.run_remarks(run, search.skipped_steps),
+            *coverage.run_remarks(run, search.skipped_steps, has_culprit=bool(culprits)),
             *coverage.remarks(run.trace(), unseen, is_bad=bool(cases)),
         ),
         steps=run.trace().step_count,
@@ -133,25 +133,23 @@ def first_bad(run: Run, above: float | None = None, progress: Progress | None = 
         unseen=unseen,
         above=above,
     )
+    unreproduced = coverage.first_unreproduced(run)
     if culprits:
-        return _with_culprit(answer, search.flow, cases, culprits)
+        found = _with_culprit(answer, search.flow, cases, culprits)
+        # What a later step finds in its inputs may be what the step that could not be replayed has left.
+        if not (unreproduced and found.culprit and unreproduced.step < found.culprit.op.step):
+            return found
+    if unreproduced and (culprits or not cases or unreproduced.step < cases[0].suspect.harm.step):
+        return replace(
+            answer,
+            verdict="bad",
+            harm=unreproduced,
+            data=data.data_of_watched(run.trace(unreproduced.rank), unreproduced),
+        )
     if cases:
         remark = "no recorded op made or read it: it was like that before the recording, or Python code computed it"
         return replace(answer, verdict="bad", harm=cases[0].suspect.harm, remarks=(remark, *answer.remarks))
-    for trace in run.traces.values():
-        for facts in (note.facts for note in trace.notes("unreproduced")):
-            return replace(
-                answer, verdict="bad", harm=Harm(facts["role"], facts["name"], facts["step"], trace.rank, None)
-            )
-    watched = [step for note in run.trace().notes("history") for step in note.facts["steps"]]
-    if watched:
-        remark = f"`watch` checked every step up to {max(watched)} and found none bad"
-        remark += ", so it recorded none" * (not run.op_count) + "; it does not see what runs between its calls"
-        gaps = tuple(gap for gap in gaps if not gap.endswith(NO_OPS))
-        return replace(
-            answer, verdict="inconclusive" if gaps else "clean", gaps=gaps, remarks=(remark, *answer.remarks)
-        )
-    return answer
+    return replace(answer, remarks=(*coverage.watch_remarks(run), *answer.remarks))
 
 
 def _noticed(search: _Search, culprits: list[Carrier]) -> tuple[Source, ...]:
@@ -188,6 +186,7 @@ def _with_culprit(answer: FirstBad, flow: Flow, cases: list[Case], culprits: lis
         verdict="bad",
         culprit=replace(source, evidence=(*source.evidence, *evidence)),
         harm=own_cases[0].suspect.harm,
+        data=data.data_of(flow.run.trace(source.op.rank), own_cases[0].suspect.harm, path),
         path=(source.op, *ops[1:]),
         others=tuple(describe(flow, culprit) for culprit in others[:_MAX_OTHERS]),
         gaps=(*answer.gaps, source.explanation) if source.cause == "not-recorded" else answer.gaps,

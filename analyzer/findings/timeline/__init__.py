@@ -8,15 +8,16 @@ import numpy as np
 from analyzer.errors import AnalysisError
 from analyzer.findings.grads.marks import AROUND_UPDATE, mark_rows
 from analyzer.findings.grads.norms import gradient_norms, loss_scale, total_norm, was_skipped
-from analyzer.findings.timeline.answer import Extreme, Growth, Point, Series, Timeline
+from analyzer.findings.timeline.answer import Extreme, Growth, Point, Series, Spike, Timeline
 from analyzer.findings.timeline.growth import find_growth
 from analyzer.findings.timeline.ranges import Ranges
+from analyzer.findings.timeline.spikes import find_spikes
 from analyzer.reading.model import Mark
 from analyzer.reading.step import Step
-from analyzer.reading.trace import Trace
+from analyzer.reading.trace import NO_OPS, Trace
 from recorder.tracefile.schema import Kind, MarkFlag, Role, StepFlag
 
-__all__ = ["Extreme", "Growth", "Point", "Series", "Timeline", "timeline"]
+__all__ = ["Extreme", "Growth", "Point", "Series", "Spike", "Timeline", "timeline"]
 
 _ByStep = dict[int, dict[str, float]]
 
@@ -29,10 +30,12 @@ def timeline(trace: Trace) -> Timeline:
         if not len(step) or (step.flags & StepFlag.TAIL and trace.step_count):
             continue
         peaks = activations[step.number] = ranges.add(step)
-        norms = gradients[step.number] = gradient_norms(step)
+        watched = points.get(step.number) if trace.options.get("watch") else None  # a replay may hold only a part
+        norms = gradients[step.number] = gradients[step.number] if watched else gradient_norms(step)
         module = max(peaks, key=peaks.__getitem__, default=None)
         peak = None if module is None else peaks[module]
-        points[step.number] = Point(step.number, True, _loss(step), _total(norms), peak, module, was_skipped(step))
+        loss = watched.loss if watched else _loss(step)
+        points[step.number] = Point(step.number, True, loss, _total(norms), peak, module, was_skipped(step))
     ordered = tuple(points[number] for number in sorted(points))
     usual = [point.step for point in ordered if not point.skipped]  # a scaler's overflows are no growth
     return Timeline(
@@ -45,7 +48,8 @@ def timeline(trace: Trace) -> Timeline:
         float16_underflow=ranges.float16_underflow(),
         rank=trace.rank,
         ops=trace.op_count,
-        gaps=trace.gaps,
+        gaps=tuple(gap for gap in trace.gaps if not (points and gap.endswith(NO_OPS))),
+        spikes=find_spikes(trace, ordered),
     )
 
 

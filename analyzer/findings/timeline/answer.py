@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from analyzer.reading.model import Frame
+from analyzer.reading.model import Frame, Op
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,19 @@ class Extreme:
 
 
 @dataclass(frozen=True)
+class Spike:
+    """A step whose gradient was far larger than any of late. It is no harm."""
+
+    step: int
+    norm: float
+    usual: float  # the largest norm of the steps before it
+    op: Op | None  # where the size came in; None unless this step and an ordinary one were recorded
+    samples: tuple[int | str, ...] = ()  # the dataset's index of the one that did it
+    batch: int | None = None
+    epoch: int | None = None
+
+
+@dataclass(frozen=True)
 class Timeline:
     points: tuple[Point, ...]
     activations: tuple[Series, ...]  # by module
@@ -62,3 +75,4 @@ class Timeline:
     rank: int
     ops: int
     gaps: tuple[str, ...]
+    spikes: tuple[Spike, ...] = ()

@@ -87,8 +87,7 @@ class Autograd(Listener):
         for root in backward.roots:
             if isinstance(root, torch.Tensor):
                 self._marks.add(Role.ROOT, loss, root, MarkFlag.NESTED if backward.is_nested else 0)
-        nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in backward.roots]
-        self._add_graph([node for node in nodes if node is not None], backward.is_nested)
+        self._add_graph(backward.nodes(), backward.is_nested)
         if not backward.is_nested:
             stacks = {state.maker.stack_id for state in self._graph.nodes.values()}
             self._backlog.when_measured(partial(self._note_pass, stacks, self._first_sequence))

@@ -37,6 +37,11 @@ class Modules:
             return name_id
         return self._discover(module, site.stack_id) if isinstance(module, Module) and is_built(module) else NO_TEXT
 
+    def meet(self, module: Module) -> None:
+        """Names a model that is about to run unrecorded, while the frames that know its name are there."""
+        if id(module) not in self._name_ids and _has_contents(module):
+            self._discover(module, NO_TEXT)
+
     def _discover(self, module: Module, stack_id: int) -> int:
         """Names a new module, with all the others of its model."""
         if (stack_id, type(module)) in self._throwaways and not _has_contents(module):

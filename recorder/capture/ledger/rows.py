@@ -64,6 +64,9 @@ class Rows:
         self.note_text += text
         self.notes += row
 
+    def add_scaler_note(self, scale: float, *, skipped: bool) -> None:
+        self.add_note("scaler", self.op_count, {"scale": scale, "skipped": skipped})
+
     def take(self) -> dict[str, bytearray]:
         """The rows added since the last call."""
         buffers = vars(self)

@@ -53,6 +53,13 @@ class Values:
         _, _, storage, layout, offset = self._locate(tensor)
         storage.values.pop((layout.string_id, offset), None)
 
+    def share_past(self, twin: torch.Tensor, memory: torch.UntypedStorage) -> None:
+        """A replay has made `twin` in the place of the live `memory`, whose readers must find the same past."""
+        storage, key = self.storage_of(twin), id(memory)
+        if self._storages.get(key) is not storage:
+            storage.watcher = (storage.watcher, weakref.ref(memory, partial(self._storages.pop, key)))
+            self._storages[key] = storage
+
     def forget_all(self) -> None:
         """Any storage may have just been written unseen."""
         for storage in list(self._storages.values()):

@@ -103,16 +103,29 @@ class Keeper:
             return
         self._backlog.settle()
         born = [site for site in self._pins.surviving_sites() if self._batches_kept[site] < _BATCHES_PER_SITE]
-        if batch.is_wanted or born:
-            self._batches_kept.update(born)
-            self._end_part(self._has_harm)
-            self._write_batch()
-        else:
-            self._evidence.begin_step()
-            self._rows.take()
-            self._rows.op_count, self._rows.value_count, self._rows.node_count = batch.counts
-            self._values.begin_step()
-            self._pins.part.is_dropped = True
+        if not (batch.is_wanted or born):
+            self.drop_batch()
+            return
+        self._batches_kept.update(born)
+        self._end_part(self._has_harm)
+        self._write_batch()
+        self._batch = None
+        self._begin_part()
+
+    def keep_batch(self, *, is_harm: bool) -> None:
+        if self._batch is not None:
+            self._batch.is_wanted, self._has_harm = True, self._has_harm or is_harm
+            self.end_batch()
+
+    def drop_batch(self) -> None:
+        if (batch := self._batch) is None:
+            return
+        self._backlog.settle()
+        self._evidence.begin_step()
+        self._rows.take()
+        self._rows.op_count, self._rows.value_count, self._rows.node_count = batch.counts
+        self._values.begin_step()
+        self._pins.part.is_dropped = True
         self._batch = None
         self._begin_part()
 

@@ -66,6 +66,10 @@ class Marks:
         self.has_root = False
         self._has_model_tensors = False
 
+    def end_replay(self) -> None:
+        """The models are the live run's again, and what they hold when the step ends is no part of it."""
+        self._suspects, self._has_model_tensors = [], True
+
     @property
     def suspects(self) -> list[Suspect]:
         self._backlog.settle()

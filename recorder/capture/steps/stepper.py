@@ -63,7 +63,7 @@ class Stepper:
         if self._rows.is_kept:
             self._gate.safely(self._marks.add_model_tensors)
             is_bad = self._loop.end_step()
-        self._gate.safely(self._conclude_meetings)
+        self._gate.safely(self.conclude_meetings)
         self._is_flushing = True  # a signal handler's `close` must not end this step a second time
         self._keeper.end_step(flags, is_bad=is_bad, looks_bad=self._marks.step_looks_bad)
         self._last_step = self._last_step if flags & StepFlag.TAIL else self._rows.step
@@ -84,8 +84,25 @@ class Stepper:
 
     def end_batch(self) -> None:
         if self._keeper.in_batch:
-            self._conclude_meetings()
+            self.conclude_meetings()
             self._keeper.end_batch()
+
+    def begin_replay(self, number: int) -> None:
+        """Of a part of a watched step. Whatever ran since the last one went unseen."""
+        if number != self._rows.step:
+            self.begin_step(number)
+        self.steps.enter_explicit_step()
+        self._values.begin_step()
+        self._marks.begin_step()
+        self._keeper.begin_batch(looks_bad=False)
+
+    def end_replay(self, *, is_faithful: bool, is_harm: bool) -> None:
+        """One that differs from the live step is taken back."""
+        if is_faithful:
+            self._keeper.keep_batch(is_harm=is_harm or self._marks.step_looks_bad)
+        else:
+            self._keeper.drop_batch()
+        self._marks.end_replay()
 
     def flush(self) -> None:
         was_flushing, self._is_flushing = self._is_flushing, True
@@ -115,7 +132,7 @@ class Stepper:
             safely(self.end_step, flags | StepFlag.TAIL if is_tail else flags)
         safely(self._sink.write_note, "extent", {"first": self._first_step, "stop": self._last_step + 1})
 
-    def _conclude_meetings(self) -> None:
+    def conclude_meetings(self) -> None:
         self._meetings.conclude()
         self._meetings.deliver()
 

@@ -1,0 +1,28 @@
+"""The `nananalyze` command. It has a package of its own, since a project may have a `recorder` or an `analyzer` too."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+
+
+def main() -> None:
+    _import_own("recorder")
+    if sys.argv[1:2] == ["run"]:  # with no analyzer loaded, and no handler of click's around the program
+        import_module("recorder.launch.run").main(sys.argv[2:], command="nananalyze run")
+        return
+    _import_own("analyzer")
+    commands = import_module("analyzer.commands").main
+    commands.add_command(import_module("recorder.launch.flags").command, "run")
+    commands(prog_name="nananalyze")
+
+
+def _import_own(name: str) -> None:
+    """From beside this package, whatever comes first on the path."""
+    spec = PathFinder.find_spec(name, [str(Path(__file__).parents[1])])
+    if spec is None or spec.loader is None:
+        raise SystemExit(f"error: nananalyze's package `{name}` is missing; install nananalyze again")
+    if getattr(sys.modules.get(name), "__file__", None) != spec.origin:
+        sys.modules[name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])

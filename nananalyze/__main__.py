@@ -1,0 +1,6 @@
+"""`torchrun -m nananalyze run train.py`."""
+
+from nananalyze import main
+
+if __name__ == "__main__":
+    main()

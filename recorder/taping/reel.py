@@ -1,0 +1,130 @@
+"""Writes entries and probes on the running tape, and exchanges it for a new one."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from recorder.capture.gate import Gate
+from recorder.internals.private import Unobserved
+from recorder.loop.listener import LoadedBatch
+from recorder.monitor.generators import keep_global_generators
+from recorder.taping.conditions import present_conditions
+from recorder.taping.models import Model
+from recorder.taping.packing import Batches, Packer, tensors_in
+from recorder.taping.places import Place
+from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
+from recorder.watching import measuring
+
+_node_count: Callable[[], int] = torch._C._autograd._get_sequence_nr
+_MAX_ITEMS_OF_AN_ATTRIBUTE = 256  # a longer list is a log, and copying it at every call would be quadratic
+_MAX_COMPARED_ELEMENTS = 1 << 20
+_MAX_BATCH_TENSORS = 4096
+
+
+def has_numbers(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def start_reading(tensor: torch.Tensor) -> measuring.Reading:
+    with Unobserved():
+        return measuring.start_number(tensor) if tensor.numel() == 1 else measuring.start_norms([tensor])[0]
+
+
+class Reel:
+    """Call with torch functions disabled."""
+
+    def __init__(self, gate: Gate, budget: int, meet_model: Callable[[Module], None]) -> None:
+        self._gate, self._budget, self._meet_model = gate, budget, meet_model
+        self.tape = Tape(budget)
+        self._batches: Batches = {}
+        self._known: set[int] = set()
+        self._refilled: dict[int, torch.Tensor] = {}  # copies that serve until the next box
+        self._models: dict[int, Model] = {}  # of the tape before
+
+    def cut(self) -> Tape:
+        ended, self.tape = self.tape, Tape(self._budget)
+        self.tape.earlier = ended if ended.has_graph else None
+        self._known, self._models, self._refilled = set(ended.outside), ended.models or self._models, {}
+        return ended
+
+    def let_go(self) -> None:
+        """Of all that could keep a model alive."""
+        self.tape.earlier, self._models = None, {}
+
+    def begin(
+        self, func: Callable[..., Any], args: Any, kwargs: Any, place: Place, frame: FrameType
+    ) -> tuple[Entry, Packer]:
+        entry = Entry(func, place, place.owner_in(frame), present_conditions(self._gate.expected_depth))
+        packer = Packer(self.tape, entry, self._batches, self._known, self._refilled)
+        entry.args, entry.kwargs = packer.pack(args), packer.pack(kwargs) if kwargs else {}
+        return entry, packer
+
+    def add(self, entry: Entry) -> None:
+        self.tape.entries.append(entry)
+
+    def add_outputs(self, entry: Entry, outputs: list[torch.Tensor], *, are_checked: bool = True) -> None:
+        tape = self.tape
+        for tensor in outputs:
+            entry.outputs.append(slot := Slot(tensor, entry.place, are_checked))
+            if not tensor.requires_grad:
+                tape.slots[id(tensor)] = slot
+            elif tensor.is_leaf:  # an optimizer may hold it, so later calls must get it and not a twin
+                tape.slots.pop(id(tensor), None)
+            else:
+                tape.slots[id(tensor)], tape.has_graph = slot, True
+
+    def open_box(self, entry: Entry, packer: Packer, roots: Sequence[Module]) -> None:
+        tape, entry.box = self.tape, Box(0)
+        for model in map(self._model_of, roots):
+            for table, copy, keys in zip(model.tables, map(dict.copy, model.tables), model.changeable, strict=True):
+                for key in keys:
+                    if not (type(item := copy.get(key)) in (list, dict) and len(item) > _MAX_ITEMS_OF_AN_ATTRIBUTE):  # type: ignore[arg-type]
+                        copy[key] = packer.pack(item)
+                entry.box.attributes.append((table, copy, keys))
+            packer.pack(model.scripted_buffers)
+        tape.undo.keep([each for each in packer.tensors if not each.requires_grad and tape.is_outside(each)])
+        entry.generators = keep_global_generators()
+        self._refilled.clear()
+        if roots:
+            tape.has_work = True
+            tape.awaits_backward |= entry.conditions.has_grad
+            tape.evaluations += not entry.conditions.has_grad
+        entry.box.first_node = _node_count()
+
+    def close_box(self, entry: Entry, result: object) -> None:
+        if entry.box is None or entry not in self.tape.entries[-1:]:  # it held an update, and so a check
+            return
+        entry.box.end_node = _node_count()
+        self.tape.has_graph |= entry.box.end_node > entry.box.first_node
+        self.add_outputs(entry, outputs := tensors_in(result))
+        for tensor, slot in zip(outputs[:1], entry.outputs, strict=False):
+            if has_numbers(tensor) and tensor.numel() <= _MAX_COMPARED_ELEMENTS:
+                self.probe(Why.RESULT, entry.place, tensor, slot)
+
+    def _model_of(self, root: Module) -> Model:
+        model = self.tape.models.get(id(root)) or self._models.get(id(root))
+        if model is None or not model.is_current():
+            model = Model(root)
+            self._gate.safely(self._meet_model, root)
+        self.tape.models[id(root)] = model
+        return model
+
+    def probe(self, why: Why, place: Place, tensor: torch.Tensor, item: object = None) -> Probe:
+        """Before the next entry."""
+        self.tape.probes.append(probe := Probe(why, place, len(self.tape.entries), start_reading(tensor), item))
+        return probe
+
+    def probe_operands(self, why: Why, entry: Entry, packer: Packer) -> None:
+        """Call before `add`."""
+        for tensor in [tensor for tensor in packer.tensors if has_numbers(tensor)]:
+            self.probe(why, entry.place, tensor, packer.pack(tensor))
+
+    def label(self, tensors: list[torch.Tensor], batch: LoadedBatch) -> None:
+        """They keep the label beyond this tape, since trainers load ahead."""
+        for tensor in tensors[:_MAX_BATCH_TENSORS]:
+            self._batches[id(tensor)] = weakref.ref(tensor, partial(self._batches.pop, id(tensor))), batch
