@@ -13,6 +13,7 @@ from recorder.monitor.monitor import Monitor
 from recorder.session import Session
 from recorder.sink import MAX_BAD_STEPS
 from recorder.taping.bisection import Bisection, Blamed, last_batch
+from recorder.taping.pasts import Pasts
 from recorder.taping.places import Place
 from recorder.taping.replays import Replay, Replays
 from recorder.taping.shield import Refused
@@ -41,6 +42,7 @@ class Inquest:
     def __init__(self, session: Session, monitor: Monitor, stage: Stage, replays: Replays, history: History) -> None:
         self._session, self._monitor, self._stage, self._replays = session, monitor, stage, replays
         self._history, self._caveats = history, session.gate.caveats
+        self._pasts = Pasts(session.values)
         self._clues: set[tuple[object, ...]] = set()
         self._clue_replays = self._examined = self._spikes = 0
         self._is_ruined = False  # the run has trained on harm, and no check since was healthy
@@ -71,7 +73,8 @@ class Inquest:
             self._record(survey)
         elif is_skip:
             self._first_skip = self._first_skip or survey
-        self._note_repeats(survey)
+        if clues and not survey.was_replayed:
+            self._note_repeats(survey)
         return None
 
     def examine_update(self, harm: Harm, optimizer: Optimizer, place: Place, *, can_be_repeated: bool) -> None:
@@ -114,6 +117,9 @@ class Inquest:
     def _record(self, survey: Survey) -> Replay:
         replay = self._replays.record(survey)
         self._has_recorded_skip |= replay.is_faithful and survey.update is None and survey.scaling is not None
+        survey.was_replayed = replay.is_faithful
+        if replay.is_faithful:
+            self._session.gate.safely(self._pasts.learn, survey)
         if replay.harm or replay.news:
             self._note_drift(survey, replay)
         for news in replay.news:
@@ -130,7 +136,7 @@ class Inquest:
         self._is_ruined = harm is not None and (self._monitor.options.on_bad == "continue" or harm.role == "parameter")
         if harm is not None and (is_unexplained or not replay.is_faithful):
             self._note_unreproduced(harm, _why_unreproduced(survey, replay, harm))
-            if batch := last_batch(survey.tape, min((each.position for each in _bad(survey)), default=1 << 62)):
+            if batch := last_batch(survey.tape, min((each.position for each in survey.non_finite()), default=1 << 62)):
                 self._note_blame(survey.step, Blamed(batch, []))
         elif harm is not None:
             above = self._monitor.options.above or math.inf
@@ -144,12 +150,12 @@ class Inquest:
         is_spent = self._clue_replays > _MAX_CLUES and survey.error is None
         replay = Replay(refusal=f"{_MAX_CLUES} others had been") if is_spent else self._record(survey)
         if replay.harm or replay.news:
-            met = {probe for probe in _bad(survey) if probe.why is Why.MET and math.isnan(probe.number)}
+            met = {probe for probe in survey.non_finite() if probe.why is Why.MET and math.isnan(probe.number)}
             self._blame_sample(survey, lambda probe, number: probe in met and not math.isfinite(number), math.inf)
             self._is_ruined = replay.harm is not None and replay.harm.role == "parameter"
-        for probe in replay.missed if replay.is_faithful else _bad(survey):
+        for probe in replay.missed if replay.is_faithful else survey.non_finite():
             self._note_unexplained(survey, probe, replay)
-        if survey.error is not None and not replay.is_faithful and not _bad(survey):
+        if survey.error is not None and not replay.is_faithful and not survey.non_finite():
             reason = replay.refusal or "the replay went otherwise"
             self._caveats.gap(f"step {survey.step} raised, and could not be replayed to see why: {reason}")
         return replay.harm
@@ -205,7 +211,8 @@ class Inquest:
         (self._caveats.gap if is_serious else self._caveats.unseen)(f"{message}; {_how_to_record(survey.step)}")
 
     def _note_repeats(self, survey: Survey) -> None:
-        for probe in _bad(survey):
+        self._session.gate.safely(self._pasts.pass_on, survey)
+        for probe in survey.non_finite():
             if probe.why is Why.MET and math.isnan(probe.number):
                 self._caveats.unseen(f"{_describe(probe)} held nan in several steps, and only the first was replayed")
 
@@ -218,10 +225,6 @@ class Inquest:
 
 def _trainer_of(survey: Survey) -> object:
     return survey.update.optimizer if survey.update else Survey
-
-
-def _bad(survey: Survey) -> list[Probe]:
-    return [probe for probe in survey.tape.probes if not math.isfinite(probe.number)]
 
 
 def _describe(probe: Probe) -> str:
@@ -256,7 +259,7 @@ def _why_unreproduced(survey: Survey, replay: Replay, harm: Harm) -> Unreproduce
     else:
         cause = "nondeterministic"
         reason = "a replay went otherwise: suspect Python state outside the modules, a kernel, or the hardware"
-    seen = [f"the checks first saw {kind_of(probe.number)} in {_describe(probe)}" for probe in _bad(survey)[:1]]
+    seen = [f"the checks first saw {kind_of(probe.number)} in {_describe(probe)}" for probe in survey.non_finite()[:1]]
     return Unreproduced(cause, "; ".join((f"{harm.describe()}, but {reason}", *seen, _how_to_record(survey.step))))
 
 

@@ -11,7 +11,7 @@ from recorder.rules import ops
 
 _IN_PLACE_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
 _READOUTS = "item tolist numpy array bool float int complex index format repr contains dlpack".split()
-_NEVER_REPLAYED = "deepcopy reduce_ex setstate set share_memory record_stream".split()
+_NEVER_REPLAYED = "deepcopy reduce_ex setstate share_memory record_stream".split()
 _HOOKS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COLLECTIVES = ("torch.distributed", "torch._ops.c10d", "torch._ops._c10d")
@@ -46,12 +46,22 @@ class Nature:
         self.moves_batch = name in ("to", "cuda", "pin_memory")
         self.begins_step = bare not in ("item", "float", "format", "detach") and not attribute
         self.is_pure = not (self.writes or self.writes_any_operand or self.sets or self.may_be_random or self.hooks)
+        self.is_pure = self.is_pure and not self.is_collective
+        self.sets_item = name == "__setitem__"
         # The recorder sees these two through its patches on the tensor's class.
         self.replayed: Callable[..., Any] = partial(_call_method, name) if name in ("numpy", "tolist") else func
+        if self.sets_item:
+            self.replayed = _set_item
 
 
 def _call_method(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return getattr(tensor, name)(*args, **kwargs)
+
+
+def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    """Returns the tensor, which may have a graph now."""
+    tensor[index] = value
+    return tensor
 
 
 def _tags_of(name: str) -> set[Any]:

@@ -48,6 +48,7 @@ class Player(Listener):
         self._session, self._shield, self._tape, self._edit = session, shield, tape, edit
         self._twins: dict[Slot, torch.Tensor] = {}
         self._edited: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._detached: dict[int, torch.Tensor] = {}
         self._probes: defaultdict[int, list[Probe]] = defaultdict(list)
         for probe in tape.probes:
             self._probes[probe.position].append(probe)
@@ -189,6 +190,9 @@ class Player(Listener):
             return made
         if kind is Member:
             return item.table[item.key]
+        if issubclass(kind, torch.Tensor) and item.grad_fn is not None:  # a later write has put it in the live graph
+            with Unobserved():
+                return self._detached.setdefault(id(item), item.detach())
         self._shield.keep(item.generator if kind is Rewound else item)
         if kind is Rewound:
             item.restore()
@@ -241,12 +245,9 @@ def _carried(tape: Tape) -> list[Entry]:
     for entry in reversed(tape.entries):
         if entry.runs_backward or not needed.isdisjoint(_made_by(entry)):
             needed.update(entry.reads)
-    carried: list[Entry] = []
-    for entry in reversed(tape.earlier.entries if tape.earlier else []):
-        if not entry.runs_backward and not needed.isdisjoint(_made_by(entry)):
-            needed.update(entry.reads)
-            carried.append(entry)
-    return carried[::-1]
+    earlier = tape.earlier.entries if tape.earlier else []
+    stop = max((place + 1 for place, entry in enumerate(earlier) if not needed.isdisjoint(_made_by(entry))), default=0)
+    return [entry for entry in earlier[:stop] if not entry.runs_backward]
 
 
 def _last_uses(tape: Tape) -> dict[int, list[Slot]]:

@@ -78,6 +78,11 @@ class Reel:
             else:
                 tape.slots[id(tensor)], tape.has_graph = slot, True
 
+    def release(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Later calls take them as from outside."""
+        for tensor in tensors:
+            self.tape.slots.pop(id(tensor), None)
+
     def open_box(self, entry: Entry, packer: Packer, roots: Sequence[Module]) -> None:
         tape, entry.box = self.tape, Box(0)
         for model in map(self._model_of, roots):

@@ -1,6 +1,7 @@
 """The check of a tape that has ended: one wait for the device, for all its probes and all that outlives it."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from recorder.taping.player import Member
 from recorder.taping.reel import has_numbers
 from recorder.taping.tape import Gradients, Probe, Tape, Why
 from recorder.watching import measuring
-from recorder.watching.checks import harm_in_gradients, harm_in_loss, kind_of
+from recorder.watching.checks import harm_in_gradients, harm_in_loss
 
 NameOf = Callable[[torch.Tensor], str]
 
@@ -42,6 +43,7 @@ class Survey:
     are_gradients_finite: bool
     scaling: Callable[[], Scaling] | None = None  # waits for the device
     error: BaseException | None = None  # that has ended the step
+    was_replayed: bool = False
 
     @property
     def loss(self) -> float | None:
@@ -53,10 +55,12 @@ class Survey:
     def total_norm(self) -> float:
         return math.hypot(*self.norms.values())
 
+    def non_finite(self) -> list[Probe]:
+        return [probe for probe in self.tape.probes if not math.isfinite(probe.number)]
+
     def clues(self) -> set[tuple[object, ...]]:
         """Each is a reason for one replay: only the rules can say whether it is harm."""
-        suspicious = (probe for probe in self.tape.probes if probe.why is not Why.RESULT and kind_of(probe.number))
-        found: set[tuple[object, ...]] = {(probe.why, probe.where, kind_of(probe.number)) for probe in suspicious}
+        found = {probe.clue for probe in self.non_finite() if probe.why is not Why.RESULT}
         return found | {(entry.place,) for entry in self.tape.entries if entry.has_raised}
 
 
@@ -82,9 +86,9 @@ def survey(step: int, tape: Tape, update: Update | None, name_of: NameOf, above:
     norms = [next(numbers) / scale for _ in gradients.leaves]
     for probe in tape.probes:
         probe.reading = probe.number = next(numbers)
-    for (_, why, where, item), number in zip(lasting, numbers, strict=True):
+    for (tensor, why, where, item), number in zip(lasting, numbers, strict=True):
         if not math.isfinite(number):
-            tape.probes.append(Probe(why, where, len(tape.entries), number, item, number=number))
+            tape.probes.append(Probe(why, where, len(tape.entries), number, item, tensor=weakref.ref(tensor), number=number))
 
     names = list(map(name_of, gradients.leaves))
     losses = (harm_in_loss(step, probe.number, above) for probe in tape.probes if probe.why is Why.LOSS)

@@ -1,5 +1,6 @@
 """The calls since the last check, with all that it takes to make them again. It keeps no tensor that they made."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -84,7 +85,13 @@ class Probe:
     reading: Reading
     item: Any = None  # the packed tensor; None for a loss, which a replay finds as the live run did
     is_trained: bool = False
+    tensor: "weakref.ref[torch.Tensor] | None" = None  # of what outlives the tape
     number: float = 0.0  # once the reading has been collected
+
+    @property
+    def clue(self) -> tuple[object, ...]:
+        """Equal for the same kind of non-finite number at the same place."""
+        return self.why, self.where, math.isnan(self.number)
 
 
 @dataclass
@@ -113,7 +120,9 @@ class Tape:
 
     def slot_of(self, tensor: torch.Tensor) -> Slot | None:
         slot = self.slots.get(id(tensor))
-        return slot if slot is not None and slot.tensor() is tensor else None
+        if slot is None or slot.tensor() is not tensor:
+            return None
+        return slot if slot.memory is None or slot.memory() is memory_of(tensor) else None  # no mode sees `set_`
 
     def is_outside(self, tensor: torch.Tensor) -> bool:
         """Whether its memory is older than the tape, as that of a view of an outside tensor is too."""

@@ -176,7 +176,7 @@ class Taper:
         nature = _nature_of(func)
         if nature.is_ignored or self._thread is None:
             return func(*args, **kwargs)
-        if not nature.is_pure or nature.is_collective or "out" in kwargs or kwargs.get("inplace"):
+        if not nature.is_pure or "out" in kwargs or kwargs.get("inplace"):
             return self._handle_effect(nature, func, args, kwargs, frame)
         try:
             result = func(*args, **kwargs)
@@ -212,7 +212,9 @@ class Taper:
                 self._safely(self._finish, nature, *begun, [], error)
             raise
         if tape is self.reel.tape:
-            self._safely(self._finish, nature, *begun, tensors_in(args[0] if nature.sets else result), None)
+            self._safely(self._finish, nature, *begun, tensors_in(args[0] if nature.sets_item else result), None)
+            if nature.sets == "requires_grad" and args[0].requires_grad and args[0].is_leaf:
+                self.reel.release(args[:1])
         return result
 
     def _arrive(self, nature: Nature, frame: FrameType) -> tuple[Place, FrameType]:
@@ -228,9 +230,8 @@ class Taper:
 
     def _begin_effect(self, nature: Nature, args: Any, kwargs: Any, frame: FrameType) -> tuple[Entry, Packer] | None:
         """None for a call that a replay leaves out, and whose effect it finds as the live run left it."""
-        if nature.is_collective:
-            for tensor in tensors_in((args, kwargs)):
-                self.reel.tape.slots.pop(id(tensor), None)
+        if nature.is_collective:  # what other ranks have sent cannot be made again
+            self.reel.release(tensors_in((args, kwargs)))
             return None
         if (nature.hooks and args[0].is_leaf) or (nature.sets == "grad" and not self.reel.tape.has_backward):
             return None

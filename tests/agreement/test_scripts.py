@@ -35,3 +35,8 @@ def test_script_with_summaries_that_arrive_late(script, tmp_path, capsys, monkey
     monkeypatch.setenv("NANANALYZE_BATCHED", "1")
     finding = run_script(script, tmp_path / "run.h5", keep_last=3)
     check(script, finding, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_watched_script(script, tmp_path, capsys):
+    check(script, run_script(script, tmp_path / "run.h5", watch=True), capsys.readouterr().err)
