@@ -73,6 +73,28 @@ def can_be_touched(tensor: torch.Tensor) -> bool:
         return False
 
 
+def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # sparse, or one of functorch's wrappers
+        return None
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """Its `grad_fn`, which raises for a view that was taken without grad once its base has been written."""
+    try:
+        return tensor.grad_fn if tensor.requires_grad else None
+    except RuntimeError:
+        return None
+
+
+def is_trained_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.requires_grad and tensor.is_leaf
+    except RuntimeError:  # see `node_of`
+        return False
+
+
 def zero(gradient: torch.Tensor) -> None:
     with Unobserved():
         if can_be_touched(plain := unwrapped(gradient)):

@@ -44,6 +44,10 @@ class Model:
             map(type, _values(self.tables))
         )
 
+    def statistics(self) -> Iterator[torch.Tensor]:
+        """The buffers of those parts that have weights, which keep what they have seen with them."""
+        return (buffer for part in self.parts if part._parameters for buffer in part.buffers(recurse=False))
+
     def stored(self) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
         """Buffers and plain attributes."""
         for table, keys in zip(self.tables, self.changeable, strict=True):

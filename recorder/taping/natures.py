@@ -9,9 +9,12 @@ import torch
 
 from recorder.rules import ops
 
-_IN_PLACE_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
-_READOUTS = "item tolist numpy array bool float int complex index format repr contains dlpack".split()
-_NEVER_REPLAYED = "deepcopy reduce_ex setstate share_memory record_stream".split()
+_IN_PLACE_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_CONVERSIONS = "array bool float int complex index format repr contains dlpack"
+_WRITES = {f"__{name}__" for name in _IN_PLACE_OPERATORS.split()}
+_READOUTS = {"item", "tolist", "numpy", *(f"__{name}__" for name in _CONVERSIONS.split())}
+_ONLY_REPORT = ("item", "__float__", "__format__", "detach")
+_NEVER_REPLAYED = ("__deepcopy__", "__reduce_ex__", "__setstate__", "share_memory_", "record_stream")
 _HOOKS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COLLECTIVES = ("torch.distributed", "torch._ops.c10d", "torch._ops._c10d")
@@ -23,28 +26,27 @@ class Nature:
         schema = getattr(func, "_schema", None)
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
         name = name.partition(".")[0]
-        bare = name.strip("_")
-        facts, tags = ops.facts_of(ops.key_of(f"aten.{bare}.default")), _tags_of(name)
+        facts, tags = ops.facts_of(ops.key_of(f"aten.{name.rstrip('_')}.default")), _tags_of(name)
 
         self.gets = attribute if name == "__get__" else ""
         self.sets = attribute if name == "__set__" else "requires_grad" if name == "requires_grad_" else ""
         is_named_in_place = name.endswith("_") and not name.endswith("__") and not self.sets
-        self.writes = not attribute and (is_named_in_place or (bare in _IN_PLACE_OPERATORS and bare != name))
+        self.writes = is_named_in_place or name in _WRITES
         self.writes_any_operand = schema is not None and schema.is_mutable and not self.writes
         self.reshapes = torch.Tag.inplace_view in tags
         self.is_collective = str(getattr(func, "__module__", "")).startswith(_COLLECTIVES)
-        self.is_ignored = not attribute and bare in _NEVER_REPLAYED
+        self.is_ignored = name in _NEVER_REPLAYED
         self.is_backward = func in _BACKWARDS
         self.hooks = name in _HOOKS
         # A function that is written in Python may call any op, but the tensor's own draw no random numbers.
         is_composed = isinstance(func, FunctionType) and not hasattr(torch.Tensor, name)
         self.may_be_random = is_composed or self.is_backward or torch.Tag.nondeterministic_seeded in tags
-        self.reads_out = (bare in _READOUTS and not attribute) or facts.gives is not None
+        self.reads_out = name in _READOUTS or facts.gives is not None
         self.chooses = facts.decides
         self.reads_elements = not (facts.reads_shape or facts.allocates or attribute)
         self.allocates = facts.allocates
         self.moves_batch = name in ("to", "cuda", "pin_memory")
-        self.begins_step = bare not in ("item", "float", "format", "detach") and not attribute
+        self.begins_step = name not in _ONLY_REPORT and not attribute
         self.is_pure = not (self.writes or self.writes_any_operand or self.sets or self.may_be_random or self.hooks)
         self.is_pure = self.is_pure and not self.is_collective
         self.sets_item = name == "__setitem__"

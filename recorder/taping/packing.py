@@ -15,9 +15,10 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from recorder.internals.private import Unobserved
+from recorder.internals.tensors import memory_of, node_of
 from recorder.loop.listener import LoadedBatch
 from recorder.monitor.generators import GENERATORS, Restore, keep_generator
-from recorder.taping.tape import Entry, Slot, Tape, memory_of
+from recorder.taping.tape import Entry, Slot, Tape
 from recorder.taping.undo import size_of
 
 ATOMS = frozenset(
@@ -94,7 +95,7 @@ class Packer:
         if packed is not None:
             self._entry.reads.append(packed)
         else:
-            packed = self._from_outside(tensor) if tensor.grad_fn is None else self._borrow(tensor)
+            packed = self._from_outside(tensor) if node_of(tensor) is None else self._borrow(tensor)
         if (loaded := self._batches.get(id(tensor))) and loaded[0]() is tensor:
             self._entry.batches.append(loaded[1])
             return InBatch(loaded[1], packed)

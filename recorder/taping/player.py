@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from recorder.internals.private import Unobserved
+from recorder.internals.tensors import memory_of, node_of
 from recorder.loop.listener import Backward, Listener, LoadedBatch
 from recorder.session import Session
 from recorder.stacks.stand_ins import call_under
@@ -18,7 +19,7 @@ from recorder.taping.losses import Losses
 from recorder.taping.packing import ATOMS, Borrowed, Holder, InBatch, Rewound, blank, tensors_in
 from recorder.taping.reel import start_reading
 from recorder.taping.shield import Refused, Shield, refill_table
-from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why, memory_of
+from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
 from recorder.tracefile import files
 from recorder.watching import measuring
 
@@ -54,7 +55,7 @@ class Player(Listener):
             self._probes[probe.position].append(probe)
         self._losses = iter([probe for probe in tape.probes if probe.item is None])
         live = (slot.tensor() for each in (tape, tape.earlier) if each for slot in each.slots.values())
-        self._live_nodes = {tensor.grad_fn for tensor in live if tensor is not None} - {None}
+        self._live_nodes = {node_of(tensor) for tensor in live if tensor is not None} - {None}
         self.numbers: dict[Probe, float] = {}
         self.reached_update = False
 
@@ -190,7 +191,7 @@ class Player(Listener):
             return made
         if kind is Member:
             return item.table[item.key]
-        if issubclass(kind, torch.Tensor) and item.grad_fn is not None:  # a later write has put it in the live graph
+        if issubclass(kind, torch.Tensor) and node_of(item) is not None:  # a later write has put it in the live graph
             with Unobserved():
                 return self._detached.setdefault(id(item), item.detach())
         self._shield.keep(item.generator if kind is Rewound else item)
@@ -223,7 +224,7 @@ class _Leaks:
 
     def found(self) -> Iterator[tuple[Slot, torch.Tensor]]:
         for tensor in self._candidates:
-            node: Any = tensor.grad_fn
+            node = node_of(tensor)
             if node is not None and (
                 slot := self._leaks.get((node._sequence_nr() - self._first_node, tensor.output_nr))
             ):

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from recorder.capture.gate import Gate
 from recorder.internals.private import Unobserved
+from recorder.internals.tensors import is_trained_leaf, memory_of, node_of
 from recorder.loop.listener import LoadedBatch
 from recorder.monitor.generators import keep_global_generators
 from recorder.taping.conditions import present_conditions
@@ -40,14 +41,15 @@ class Reel:
 
     def __init__(self, gate: Gate, budget: int, meet_model: Callable[[Module], None]) -> None:
         self._gate, self._budget, self._meet_model = gate, budget, meet_model
-        self.tape = Tape(budget)
+        self._from_models: dict[int, object] = {}
+        self.tape = Tape(budget, self._from_models)
         self._batches: Batches = {}
         self._known: set[int] = set()
         self._refilled: dict[int, torch.Tensor] = {}  # copies that serve until the next box
         self._models: dict[int, Model] = {}  # of the tape before
 
     def cut(self) -> Tape:
-        ended, self.tape = self.tape, Tape(self._budget)
+        ended, self.tape = self.tape, Tape(self._budget, self._from_models)
         self.tape.earlier = ended if ended.has_graph else None
         self._known, self._models, self._refilled = set(ended.outside), ended.models or self._models, {}
         return ended
@@ -64,19 +66,26 @@ class Reel:
         entry.args, entry.kwargs = packer.pack(args), packer.pack(kwargs) if kwargs else {}
         return entry, packer
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, packer: Packer) -> None:
+        made = self._from_models
+        entry.is_models |= any(each.requires_grad or id(memory_of(each)) in made for each in packer.tensors)
         self.tape.entries.append(entry)
 
     def add_outputs(self, entry: Entry, outputs: list[torch.Tensor], *, are_checked: bool = True) -> None:
         tape = self.tape
         for tensor in outputs:
             entry.outputs.append(slot := Slot(tensor, entry.place, are_checked))
-            if not tensor.requires_grad:
-                tape.slots[id(tensor)] = slot
-            elif tensor.is_leaf:  # an optimizer may hold it, so later calls must get it and not a twin
+            if is_trained_leaf(tensor):  # an optimizer may hold it, so later calls must get it and not a twin
                 tape.slots.pop(id(tensor), None)
             else:
-                tape.slots[id(tensor)], tape.has_graph = slot, True
+                tape.slots[id(tensor)] = slot
+                tape.has_graph = tape.has_graph or node_of(tensor) is not None
+            if entry.is_models and has_numbers(tensor):
+                self._note_as_models(tensor)
+
+    def _note_as_models(self, tensor: torch.Tensor) -> None:
+        if (memory := memory_of(tensor)) is not None and id(memory) not in self._from_models:
+            self._from_models[id(memory)] = weakref.ref(memory, partial(self._from_models.pop, id(memory)))
 
     def release(self, tensors: Sequence[torch.Tensor]) -> None:
         """Later calls take them as from outside."""
@@ -96,7 +105,7 @@ class Reel:
         entry.generators = keep_global_generators()
         self._refilled.clear()
         if roots:
-            tape.has_work = True
+            tape.has_work = entry.is_models = True
             tape.awaits_backward |= entry.conditions.has_grad
             tape.evaluations += not entry.conditions.has_grad
         entry.box.first_node = _node_count()
@@ -116,6 +125,8 @@ class Reel:
         if model is None or not model.is_current():
             model = Model(root)
             self._gate.safely(self._meet_model, root)
+            for statistic in model.statistics():
+                self._note_as_models(statistic)
         self.tape.models[id(root)] = model
         return model
 

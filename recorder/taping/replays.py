@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from recorder.internals.private import Unobserved
+from recorder.internals.tensors import memory_of
 from recorder.loop.listener import Listener
 from recorder.monitor.harm import Harm
 from recorder.monitor.holding import parameters_of
@@ -19,7 +20,7 @@ from recorder.taping.player import Player
 from recorder.taping.shield import Refused, Shield
 from recorder.taping.stage import Stage
 from recorder.taping.survey import Scaling, Survey
-from recorder.taping.tape import Probe, Tape, Why, memory_of
+from recorder.taping.tape import Probe, Tape, Why
 from recorder.tracefile import files
 
 _ROUNDING = 0.02  # generous, since kernels in 16 bits may add in any order
@@ -134,7 +135,15 @@ class Replays(Listener):
         with self._stage.shield(clears_gradients=tape.has_backward) as shield:
             player = Player(self._session, shield, tape)
             player.rewind()
+            self._safely(self._note_what_models_made, tape)
             self._recording(survey.step, perform, lambda: self._compare(survey, player.numbers, norms))
+
+    def _note_what_models_made(self, tape: Tape) -> None:
+        """The rules ask whether a value depends on weights, and the session has not seen how these came about."""
+        for tensor in tape.outside.values():
+            if id(memory_of(tensor)) in tape.from_models:
+                storage = self._session.values.storage_of(tensor)
+                storage.model_pass = storage.model_pass or 1
 
     def _add_ending(self, survey: Survey, scaling: Scaling | None, shield: Shield, player: Player) -> None:
         session = self._session

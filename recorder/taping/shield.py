@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from recorder.internals.dispatch import Mode, run_with_keys, with_numbers_as_tensors
 from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved
+from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.monitor.copies import Copies
 from recorder.monitor.generators import GENERATORS, keep_generator, keep_global_generators
 from recorder.monitor.holding import parameters_of
@@ -21,7 +22,6 @@ from recorder.stacks.modules import is_built
 from recorder.stacks.sources import origin_of
 from recorder.taping.models import variables_of
 from recorder.taping.packing import tensors_in
-from recorder.taping.tape import memory_of
 from recorder.tracefile.schema import OperandFlag
 from recorder.tracefile.strings import Strings
 
@@ -67,7 +67,7 @@ class Shield:
 
     def keep_tensor(self, tensor: torch.Tensor) -> None:
         """All of a live tensor but its elements."""
-        if self._is_new("tensor", tensor) and tensor.is_leaf and not torch.nn.parameter.is_lazy(tensor):
+        if self._is_new("tensor", tensor) and _is_leaf(tensor) and not torch.nn.parameter.is_lazy(tensor):
             with Unobserved():
                 self._restores.callback(_put_back, tensor, tensor.data, tensor.requires_grad, tensor.grad)
                 if self._clears_gradients:
@@ -185,12 +185,16 @@ def refill_table(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
         table[key] = item
 
 
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    return not tensor.requires_grad or is_trained_leaf(tensor)
+
+
 def _put_back(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool, gradient: torch.Tensor | None) -> None:
     if _geometry(tensor) != _geometry(data):
         tensor.data = data
-    if tensor.requires_grad != requires_grad and tensor.is_leaf:
+    if tensor.requires_grad != requires_grad and _is_leaf(tensor):
         tensor.requires_grad = requires_grad
-    if tensor.is_leaf and tensor.grad is not gradient:
+    if _is_leaf(tensor) and tensor.grad is not gradient:
         tensor.grad = gradient
 
 

@@ -88,7 +88,9 @@ def survey(step: int, tape: Tape, update: Update | None, name_of: NameOf, above:
         probe.reading = probe.number = next(numbers)
     for (tensor, why, where, item), number in zip(lasting, numbers, strict=True):
         if not math.isfinite(number):
-            tape.probes.append(Probe(why, where, len(tape.entries), number, item, tensor=weakref.ref(tensor), number=number))
+            tape.probes.append(
+                Probe(why, where, len(tape.entries), number, item, tensor=weakref.ref(tensor), number=number)
+            )
 
     names = list(map(name_of, gradients.leaves))
     losses = (harm_in_loss(step, probe.number, above) for probe in tape.probes if probe.why is Why.LOSS)

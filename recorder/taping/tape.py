@@ -2,13 +2,14 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
+from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.loop.listener import LoadedBatch
 from recorder.monitor.generators import Restore
 from recorder.taping.conditions import Conditions
@@ -16,13 +17,6 @@ from recorder.taping.models import Model
 from recorder.taping.places import Place
 from recorder.taping.undo import UndoLog
 from recorder.watching.measuring import Reading
-
-
-def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    try:
-        return tensor.untyped_storage()
-    except RuntimeError:  # sparse, or one of functorch's wrappers
-        return None
 
 
 class Slot:
@@ -60,6 +54,7 @@ class Entry:
     outputs: list[Slot] = field(default_factory=list)
     generators: Sequence[Restore] = ()
     box: Box | None = None
+    is_models: bool = False  # its results depend on weights
     runs_backward: bool = False
     has_raised: bool = False
 
@@ -102,7 +97,8 @@ class Gradients:
 
 
 class Tape:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, from_models: Container[int]) -> None:
+        self.from_models = from_models  # the ids of all live memories whose elements depend on weights
         self.entries: list[Entry] = []
         self.probes: list[Probe] = []
         self.gradients: Gradients | None = None
@@ -132,4 +128,4 @@ class Tape:
     def leaves(self) -> list[torch.Tensor]:
         """All that a backward pass may have given a gradient."""
         found = [*(leaf for model in self.models.values() for leaf in model.parameters), *self.outside.values()]
-        return list({id(each): each for each in found if each.requires_grad and each.is_leaf}.values())
+        return list({id(each): each for each in found if is_trained_leaf(each)}.values())

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from recorder.capture.gate import Gate
 from recorder.internals.private import never_compiled
+from recorder.internals.tensors import is_trained_leaf, node_of
 from recorder.loop.steps import Steps
 from recorder.loop.updates import running_steps
 from recorder.monitor.generators import keep_torch_generators
@@ -153,7 +154,7 @@ class Taper:
     ) -> Entry:
         entry, packer = self.reel.begin(func, args, kwargs, place, frame)
         self.reel.open_box(entry, packer, roots)
-        self.reel.add(entry)
+        self.reel.add(entry, packer)
         return entry
 
     def _end_box(self, entry: Entry, result: object, error: BaseException | None) -> None:
@@ -170,7 +171,7 @@ class Taper:
         entry, packer = self.reel.begin(func, args, None, self.places.at(frame), frame)
         if why is not None:
             self.reel.probe_operands(why, entry, packer)
-        self.reel.add(entry)
+        self.reel.add(entry, packer)
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         nature = _nature_of(func)
@@ -213,7 +214,7 @@ class Taper:
             raise
         if tape is self.reel.tape:
             self._safely(self._finish, nature, *begun, tensors_in(args[0] if nature.sets_item else result), None)
-            if nature.sets == "requires_grad" and args[0].requires_grad and args[0].is_leaf:
+            if nature.sets == "requires_grad" and is_trained_leaf(args[0]):
                 self.reel.release(args[:1])
         return result
 
@@ -233,7 +234,7 @@ class Taper:
         if nature.is_collective:  # what other ranks have sent cannot be made again
             self.reel.release(tensors_in((args, kwargs)))
             return None
-        if (nature.hooks and args[0].is_leaf) or (nature.sets == "grad" and not self.reel.tape.has_backward):
+        if (nature.hooks and node_of(args[0]) is None) or (nature.sets == "grad" and not self.reel.tape.has_backward):
             return None
         place, frame = self._arrive(nature, frame)
         targets = _targets(nature, args, kwargs)
@@ -275,7 +276,7 @@ class Taper:
         gives_answer = nature.reads_elements and not all(map(has_numbers, outputs))
         if nature.reads_out or nature.chooses or gives_answer or error:
             reel.probe_operands(Why.MET, entry, packer)
-        reel.add(entry)
+        reel.add(entry, packer)
         is_unwritten = nature.allocates or any(not slot.is_checked for slot in entry.reads[:1] if nature.writes)
         reel.add_outputs(entry, outputs, are_checked=not (is_unwritten or nature.gets))
         if nature.moves_batch and entry.batches:

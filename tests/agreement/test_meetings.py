@@ -298,13 +298,13 @@ def expected_output(model, x):
     out.numpy()
 
 
-@pytest.mark.parametrize("keep_last", [None, 0])
+@pytest.mark.parametrize("options", [{}, {"keep_last": 0}, {"watch": True}], ids=str)
 @pytest.mark.parametrize(("program", "role", "says", "cause"), PROGRAMS)
-def test_meeting(program, role, says, cause, keep_last, tmp_path, capsys):
+def test_meeting(program, role, says, cause, options, tmp_path, capsys):
     torch.manual_seed(0)
     model, x = nn.Linear(4, 4), torch.randn(6, 4)
 
-    finding = run_recorded(lambda: program(model, x), tmp_path / "run.h5", keep_last=keep_last)
+    finding = run_recorded(lambda: program(model, x), tmp_path / "run.h5", **options)
 
     said = capsys.readouterr().err
     assert ("went bad" in said) == ("# culprit" in inspect.getsource(program))
@@ -317,7 +317,7 @@ def test_meeting(program, role, says, cause, keep_last, tmp_path, capsys):
         assert finding.verdict == "clean"
         assert {(each.cause, says in each.met.text) for each in finding.noticed} == {(cause, True)}
         assert not {each.op.id for each in finding.noticed} & {each.op.id for each in finding.harmless}
-    elif keep_last is None:
+    elif not options:
         assert (finding.verdict, finding.noticed) == ("clean", ())
         assert finding.harmless
 

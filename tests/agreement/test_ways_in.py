@@ -121,6 +121,17 @@ def by_on_bad(step, state, steps, path):
     return bool(seen)
 
 
+def by_tape(step, state, steps, path):
+    by_first_bad(step, state, steps, path, watch=True)
+    return {"bad": True, "clean": False}[analyse(path).verdict]
+
+
+def by_on_bad_of_tape(step, state, steps, path):
+    seen = []
+    by_first_bad(step, state, steps, path, on_bad=seen.append, watch=True)
+    return bool(seen)
+
+
 def watched(step, state, steps, path):
     seen = []
     with contextlib.suppress(*_ERRORS), recorder.watch(step, path, state=state, on_bad=seen.append) as run:
@@ -144,8 +155,8 @@ def by_debug_inf_nan(step, state, steps, path):
     return any(line.startswith("harm: ") and line != "harm: none" for line in file.getvalue().splitlines())
 
 
-ALL_HARM = (by_first_bad, by_keep_last, by_watch, by_debug_inf_nan)
-HARM_TO_TRAINING = (by_on_bad, by_on_bad_of_watch)
+ALL_HARM = (by_first_bad, by_keep_last, by_watch, by_tape, by_debug_inf_nan)
+HARM_TO_TRAINING = (by_on_bad, by_on_bad_of_watch, by_on_bad_of_tape)
 
 
 @pytest.mark.parametrize(("step", "does"), STEPS)
@@ -175,7 +186,7 @@ def state_of(step):
 @pytest.mark.parametrize("path", sorted((CASES / "first_bad").glob("*.py")), ids=lambda path: path.stem)
 def test_every_way_in_agrees_on_the_cases(path, tmp_path):
     case, answers = runpy.run_path(str(path)), {}
-    for way in (by_keep_last, by_on_bad, by_debug_inf_nan, by_watch, by_on_bad_of_watch):
+    for way in (by_keep_last, by_on_bad, by_debug_inf_nan, by_watch, by_on_bad_of_watch, by_on_bad_of_tape):
         with own_settings():
             step = case["build"]()
             state = None if path.stem in CANNOT_BE_HELD_BACK else state_of(step)
@@ -183,3 +194,16 @@ def test_every_way_in_agrees_on_the_cases(path, tmp_path):
                 answers[way.__name__] = way(step, state, case["STEPS"], tmp_path / f"{way.__name__}.h5")
 
     assert answers == dict.fromkeys(answers, case["EXPECT"]["verdict"] == "bad")
+
+
+@pytest.mark.parametrize("path", sorted((CASES / "first_bad").glob("*.py")), ids=lambda path: path.stem)
+def test_a_tape_names_the_culprit_of_a_full_recording(path, tmp_path):
+    def answer(**options):
+        with own_settings():
+            by_first_bad(case["build"](), None, case["STEPS"], tmp_path / "run.h5", **options)
+        found = analyse(tmp_path / "run.h5")
+        op = found.culprit and found.culprit.op
+        return found.verdict, found.gaps, op and (op.step, op.phase, op.location, op.module, found.culprit.cause)
+
+    case = runpy.run_path(str(path))
+    assert answer(watch=True) == answer()
