@@ -60,10 +60,11 @@ class Session:
         self.values = values = Values(rows, backlog, gate.caveats.unmeasured)
         self.modules = modules = Modules(strings, values)
         graph, eagerness = Graph(), Eagerness(options.eager)
-        sources = Sources(strings, sink.write_note, options.keep_source)
+        self.sources = sources = Sources(strings, sink.write_note, options.keep_source)
         sites = Sites(sources, eagerness.warn_if_compiled)
 
-        pins, trained = Pins(options.first_step), Trained(sources.line_of)
+        pins = Pins(options.first_step)
+        self.trained = trained = Trained(sources.line_of)
         self.meetings = meetings = Meetings(gate, rows, backlog, sources, trained)
         trails = Trails(gate, loop, rows, values, backlog, pins, trained, meetings)
         self.evidence = evidence = Evidence(rows, values, backlog, options, gate.caveats.remark)

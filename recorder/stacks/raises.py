@@ -9,10 +9,10 @@ from typing import NamedTuple
 from recorder.stacks import bytecode
 from recorder.stacks.sources import origin_of
 from recorder.stacks.stand_ins import position_of
-from recorder.stacks.variables import frames_from
+from recorder.stacks.variables import frames_from, program_frames
 
 _OVER_NUMBERS = (ValueError, ArithmeticError, AssertionError)  # as NumPy, SciPy and `int` raise
-_CALLERS_OF_A_TEST = 3
+CALLERS_OF_A_TEST = 3
 
 
 class Stop(NamedTuple):
@@ -33,7 +33,7 @@ class Reading(NamedTuple):
 def reading_in(frames: list[FrameType], *, is_test: bool) -> Reading:
     """`frames` are innermost first. A test's answer may be passed up by a helper such as `has_nan`."""
     caller = next((depth for depth, frame in enumerate(frames) if origin_of(frame.f_code.co_filename) != "torch"), 0)
-    shown = frames[: caller + (_CALLERS_OF_A_TEST if is_test else 1)]
+    shown = frames[: caller + (CALLERS_OF_A_TEST if is_test else 1)]
     return Reading([(position_of(frame).code, frame.f_lineno) for frame in shown], is_test)
 
 
@@ -46,6 +46,16 @@ def stops_of(traceback: TracebackType | None) -> list[Stop]:
             stops.append(Stop(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
         traceback = traceback.tb_next
     return stops
+
+
+def split_ended(frames: list[FrameType]) -> tuple[list[FrameType], list[Stop]]:
+    """Those that still run, and where the others have stopped, outermost first.
+
+    A frame that has ended still shows its last instruction. It also holds its variables, so it should be let go.
+    """
+    running = program_frames()
+    ended = [Stop(frame, frame.f_lasti, frame.f_lineno) for frame in reversed(frames) if frame not in running]
+    return [frame for frame in frames if frame in running], ended
 
 
 def whole_stack(stops: list[Stop]) -> list[tuple[FrameType, int]]:

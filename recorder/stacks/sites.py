@@ -104,7 +104,7 @@ class Sites:
     def _new_site(self, key: tuple[int, ...], frames: list[FrameType]) -> Site:
         if len(self._sites) > _MAX_SITES:
             self._sites.clear()
-        stack_id = self._sources.stack_id([(frame, frame.f_lineno) for frame in reversed(frames)])
+        stack_id = self._sources.stack_id_of(frames)
         site = self._sites[key] = Site(frames, stack_id)
         self._on_new_stack(site.codes)
         return site

@@ -70,6 +70,10 @@ class Sources:
             self._lines_of_stacks[stack] = (innermost[0], innermost[1] or innermost[0])
         return stack
 
+    def stack_id_of(self, running: list[FrameType]) -> int:
+        """`running` are innermost first."""
+        return self.stack_id([(frame, frame.f_lineno) for frame in reversed(running)])
+
     def line_of(self, stack: int) -> int:
         """The id of the stack's innermost frame outside torch, or 0."""
         return self._lines_of_stacks.get(stack, (0, 0))[0]

@@ -15,7 +15,7 @@ from recorder.sink import MAX_BAD_STEPS
 from recorder.taping.bisection import Bisection, Blamed, last_batch
 from recorder.taping.pasts import Pasts
 from recorder.taping.places import Place
-from recorder.taping.replays import Replay, Replays
+from recorder.taping.replays import Counters, Replay, Replays
 from recorder.taping.shield import Refused
 from recorder.taping.stage import Stage
 from recorder.taping.survey import Scaling, Survey
@@ -77,11 +77,12 @@ class Inquest:
             self._note_repeats(survey)
         return None
 
-    def examine_update(self, harm: Harm, optimizer: Optimizer, place: Place, *, can_be_repeated: bool) -> None:
+    def examine_update(self, harm: Harm, optimizer: Optimizer, place: Place, counters: Counters | None) -> None:
+        """`counters` is None for an update that cannot be made again without its closure."""
         was_ruined, self._is_ruined = self._is_ruined, True
         if was_ruined or not self._count_in():
             return
-        if can_be_repeated and self._replays.reenact(harm.step, optimizer, place).is_faithful:
+        if counters is not None and self._replays.reenact(harm.step, optimizer, place, counters).is_faithful:
             message = (
                 f"an update cannot be rewound, so that of step {harm.step} was re-enacted on the same gradients, with"
                 " the ruined elements set to 0: the numbers shown are not the run's own"

@@ -23,7 +23,9 @@ from recorder.session import Session
 from recorder.stacks.variables import variable_name
 from recorder.taping.inquest import Inquest
 from recorder.taping.packing import tensors_in
+from recorder.taping.places import Places
 from recorder.taping.reel import Reel
+from recorder.taping.replays import Counters, counters_of
 from recorder.taping.survey import Scaling, Survey, Update, start_gradients, survey
 from recorder.taping.tape import Why
 from recorder.taping.taper import Opening, Taper
@@ -39,14 +41,27 @@ class Lookout(Listener):
     is_kept = True
 
     def __init__(
-        self, session: Session, loop: Loop, inquest: Inquest, history: History, end_replayed_step: Callable[[], None]
+        self,
+        session: Session,
+        loop: Loop,
+        places: Places,
+        inquest: Inquest,
+        history: History,
+        end_replayed_step: Callable[[], None],
     ) -> None:
         self._session, self._loop, self._inquest, self._history = session, loop, inquest, history
         self._end_replayed_step = end_replayed_step
         self._above = session.options.above or math.inf
         self.steps = Steps(self.finish_step, lambda: loop.backward_depth > 0)
         self._reel = Reel(session.gate, session.options.tensor_budget, session.modules.meet)
-        self.taper = Taper(session.gate, self._reel, self.steps, self.check)
+        self.taper = Taper(
+            session.gate,
+            self._reel,
+            places,
+            self.steps,
+            self.check,
+            partial(session.gate.safely, session.meetings.caught),
+        )
         self.step = session.options.first_step
         self.harm: Harm | None = None
         self.has_updated = False
@@ -57,6 +72,7 @@ class Lookout(Listener):
         self._ruins: weakref.WeakKeyDictionary[Optimizer, dict[str, Counts]] = weakref.WeakKeyDictionary()
         self._loading: list[Opening | None] = []
         self._closures = 0  # in the running call of an optimizer
+        self._counters: Counters = []
         self._skips_in_a_row = 0
         self._is_checking = False
 
@@ -109,6 +125,8 @@ class Lookout(Listener):
         self._loop.begin_step()
 
     def finish_run(self, error: BaseException | None) -> None:
+        if error is None:
+            self._session.gate.safely(self.taper.look_for_caught_raise, sys._getframe())
         self.check(error=error)
         if self._skips_in_a_row:
             with Unobserved():
@@ -136,6 +154,7 @@ class Lookout(Listener):
             tape = self._reel.tape
             self.steps.did_work = tape.has_work = tape.has_backward = True
             tape.awaits_backward = backward.creates_graph
+            self._session.gate.safely(tape.note_trained_places, backward.roots)
             if self.taper.is_in_box and tape.entries:
                 tape.entries[-1].runs_backward = True
 
@@ -166,7 +185,7 @@ class Lookout(Listener):
         else:
             self._skips_in_a_row = 0
             self.check(Update(optimizer, gradient_scale))
-        self.has_updated = True
+        self.has_updated, self._counters = True, counters_of(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._check_weights(optimizer, sys._getframe())
@@ -236,7 +255,9 @@ class Lookout(Listener):
             with Unobserved():
                 if self.is_judging and (harm := self._ruin_by(optimizer)) and self.harm is None:
                     self.harm, place = harm, self.taper.places.at(frame)
-                    self._inquest.examine_update(harm, optimizer, place, can_be_repeated=self._closures <= 1)
+                    self._inquest.examine_update(
+                        harm, optimizer, place, self._counters if self._closures <= 1 else None
+                    )
         except Exception as fault:
             self._session.gate.report_fault(fault)
         finally:

@@ -1,5 +1,6 @@
 """What the tape must know of a function of torch, worked out once from its name and the op table."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -14,7 +15,7 @@ _CONVERSIONS = "array bool float int complex index format repr contains dlpack"
 _WRITES = {f"__{name}__" for name in _IN_PLACE_OPERATORS.split()}
 _READOUTS = {"item", "tolist", "numpy", *(f"__{name}__" for name in _CONVERSIONS.split())}
 _ONLY_REPORT = ("item", "__float__", "__format__", "detach")
-_NEVER_REPLAYED = ("__deepcopy__", "__reduce_ex__", "__setstate__", "share_memory_", "record_stream")
+_NEVER_REPLAYED = ("__reduce_ex__", "__setstate__", "share_memory_", "record_stream")
 _HOOKS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COLLECTIVES = ("torch.distributed", "torch._ops.c10d", "torch._ops._c10d")
@@ -49,11 +50,11 @@ class Nature:
         self.begins_step = name not in _ONLY_REPORT and not attribute
         self.is_pure = not (self.writes or self.writes_any_operand or self.sets or self.may_be_random or self.hooks)
         self.is_pure = self.is_pure and not self.is_collective
+        self.deep_copies = name == "__deepcopy__"
         self.sets_item = name == "__setitem__"
         # The recorder sees these two through its patches on the tensor's class.
         self.replayed: Callable[..., Any] = partial(_call_method, name) if name in ("numpy", "tolist") else func
-        if self.sets_item:
-            self.replayed = _set_item
+        self.replayed = _set_item if self.sets_item else copy.deepcopy if self.deep_copies else self.replayed
 
 
 def _call_method(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

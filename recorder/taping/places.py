@@ -23,6 +23,7 @@ class Place:
         self._positions = [Position(frame.f_code, frame.f_lasti) for frame in frames]
         self._namespaces = [frame.f_globals for frame in frames]
         self._owner_depth = module_depth(frames)
+        self.is_trained = False  # a backward pass has gone through its call
         self.is_in_update = phase_of([frame.f_code for frame in frames]) is Phase.OPTIMIZER
         own = (frame for wanted in ("user", "library") for frame in frames if _origin(frame) == wanted)
         frame = next(own, frames[0])
@@ -51,6 +52,9 @@ class Place:
 class Places:
     def __init__(self) -> None:
         self._places: dict[tuple[int, ...], Place] = {}
+
+    def trained(self) -> list[Place]:
+        return [place for place in self._places.values() if place.is_trained]
 
     def at(self, caller: FrameType) -> Place:
         steps: list[int] = []

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from recorder.capture.gate import Gate
 from recorder.internals.private import Unobserved
-from recorder.internals.tensors import is_trained_leaf, memory_of, node_of
+from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.loop.listener import LoadedBatch
 from recorder.monitor.generators import keep_global_generators
 from recorder.taping.conditions import present_conditions
@@ -45,7 +45,7 @@ class Reel:
         self.tape = Tape(budget, self._from_models)
         self._batches: Batches = {}
         self._known: set[int] = set()
-        self._refilled: dict[int, torch.Tensor] = {}  # copies that serve until the next box
+        self._refilled: dict[int, torch.Tensor] = {}
         self._models: dict[int, Model] = {}  # of the tape before
 
     def cut(self) -> Tape:
@@ -53,6 +53,10 @@ class Reel:
         self.tape.earlier = ended if ended.has_graph else None
         self._known, self._models, self._refilled = set(ended.outside), ended.models or self._models, {}
         return ended
+
+    def expect_refills(self) -> None:
+        """Memory that NumPy may write is copied again when it is next read."""
+        self._refilled.clear()
 
     def let_go(self) -> None:
         """Of all that could keep a model alive."""
@@ -75,11 +79,13 @@ class Reel:
         tape = self.tape
         for tensor in outputs:
             entry.outputs.append(slot := Slot(tensor, entry.place, are_checked))
-            if is_trained_leaf(tensor):  # an optimizer may hold it, so later calls must get it and not a twin
+            if not slot.has_graph and is_trained_leaf(
+                tensor
+            ):  # an optimizer may hold it, so later calls must get it and not a twin
                 tape.slots.pop(id(tensor), None)
             else:
                 tape.slots[id(tensor)] = slot
-                tape.has_graph = tape.has_graph or node_of(tensor) is not None
+                tape.has_graph = tape.has_graph or slot.has_graph
             if entry.is_models and has_numbers(tensor):
                 self._note_as_models(tensor)
 
@@ -103,7 +109,6 @@ class Reel:
             packer.pack(model.scripted_buffers)
         tape.undo.keep([each for each in packer.tensors if not each.requires_grad and tape.is_outside(each)])
         entry.generators = keep_global_generators()
-        self._refilled.clear()
         if roots:
             tape.has_work = entry.is_models = True
             tape.awaits_backward |= entry.conditions.has_grad

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -15,7 +16,8 @@ from recorder.monitor.harm import Harm
 from recorder.monitor.holding import parameters_of
 from recorder.session import Session
 from recorder.stacks.stand_ins import call_under
-from recorder.taping.places import Place
+from recorder.stacks.variables import program_frames
+from recorder.taping.places import Place, Places
 from recorder.taping.player import Player
 from recorder.taping.shield import Refused, Shield
 from recorder.taping.stage import Stage
@@ -25,6 +27,22 @@ from recorder.tracefile import files
 
 _ROUNDING = 0.02  # generous, since kernels in 16 bits may add in any order
 _COMPARED = (Why.LOSS, Why.ROOT, Why.RESULT)
+
+Counters = list[tuple[dict[Any, Any], dict[Any, Any]]]
+
+
+def counters_of(optimizer: Optimizer) -> Counters:
+    """The Python numbers in its state, by which it may do something only in some steps. Torch's own keep none."""
+    tables = (
+        []
+        if type(optimizer).__module__.startswith("torch.")
+        else [vars(optimizer), *optimizer.param_groups, *optimizer.state.values()]
+    )
+    return [
+        (table, {key: item for key, item in table.items() if type(item) in (int, float)})
+        for table in tables
+        if isinstance(table, dict)
+    ]
 
 
 @dataclass
@@ -38,7 +56,8 @@ class Replay:
 
 
 class Replays(Listener):
-    def __init__(self, session: Session, stage: Stage) -> None:
+    def __init__(self, session: Session, stage: Stage, places: Places) -> None:
+        self._places = places
         self._session, self._stage, self._safely = session, stage, session.gate.safely
         self._replay = Replay()
         self._open_step: int | None = None
@@ -54,11 +73,11 @@ class Replays(Listener):
         scaling = survey.scaling() if survey.scaling else None
         return self._run(partial(self._record_tape, survey, scaling))
 
-    def reenact(self, step: int, optimizer: Optimizer, place: Place) -> Replay:
+    def reenact(self, step: int, optimizer: Optimizer, place: Place, counters: Counters) -> Replay:
         """An update cannot be rewound, so it is made once more on the same gradients, with its ruin set to zero."""
         if any(type(parameter).__name__ == "DTensor" for parameter in parameters_of(optimizer)):
             return Replay(refusal="its parameters are sharded")
-        return self._run(partial(self._record_update, step, optimizer, place))
+        return self._run(partial(self._record_update, step, optimizer, place, counters))
 
     def note_scaling(self, step: int, scaling: Scaling) -> None:
         """Tells the analyzer what became of a skip that is in the trace."""
@@ -136,6 +155,7 @@ class Replays(Listener):
             player = Player(self._session, shield, tape)
             player.rewind()
             self._safely(self._note_what_models_made, tape)
+            self._safely(self._note_trained_lines)
             self._recording(survey.step, perform, lambda: self._compare(survey, player.numbers, norms))
 
     def _note_what_models_made(self, tape: Tape) -> None:
@@ -144,6 +164,12 @@ class Replays(Listener):
             if id(memory_of(tensor)) in tape.from_models:
                 storage = self._session.values.storage_of(tensor)
                 storage.model_pass = storage.model_pass or 1
+
+    def _note_trained_lines(self) -> None:
+        def here() -> int:
+            return self._session.sources.stack_id_of(program_frames())
+
+        self._session.trained.add_lines(call_under(place.stand_ins, None, here) for place in self._places.trained())
 
     def _add_ending(self, survey: Survey, scaling: Scaling | None, shield: Shield, player: Player) -> None:
         session = self._session
@@ -174,7 +200,7 @@ class Replays(Listener):
             is_faithful = is_faithful and not (is_alone or survey.are_gradients_finite)
         return is_faithful and (survey.harm is None or replay.harm is not None or not is_alone)
 
-    def _record_update(self, step: int, optimizer: Optimizer, place: Place) -> None:
+    def _record_update(self, step: int, optimizer: Optimizer, place: Place, counters: Counters) -> None:
         loop, update = self._session.loop, type(optimizer).step
 
         def perform() -> None:
@@ -184,6 +210,8 @@ class Replays(Listener):
 
         with self._stage.shield(clears_gradients=False) as shield:
             shield.keep(optimizer)
+            for table, numbers in counters:
+                table.update(numbers)
             with Unobserved():
                 for parameter in parameters_of(optimizer):
                     for tensor in (parameter, *optimizer.state.get(parameter, {}).values()):

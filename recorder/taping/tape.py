@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from recorder.internals.tensors import is_trained_leaf, memory_of
+from recorder.internals.tensors import is_trained_leaf, memory_of, node_of
 from recorder.loop.listener import LoadedBatch
 from recorder.monitor.generators import Restore
 from recorder.taping.conditions import Conditions
@@ -22,12 +22,13 @@ from recorder.watching.measuring import Reading
 class Slot:
     """Stands for a tensor that a taped call made. A replay makes its twin."""
 
-    __slots__ = ("is_checked", "memory", "place", "tensor")
+    __slots__ = ("has_graph", "is_checked", "memory", "place", "tensor")
 
     def __init__(self, tensor: torch.Tensor, place: Place, is_checked: bool) -> None:
         self.tensor = weakref.ref(tensor)
         self.memory = None if (memory := memory_of(tensor)) is None else weakref.ref(memory)
         self.place = place
+        self.has_graph = node_of(tensor) is not None
         self.is_checked = is_checked  # if it outlives the tape
 
 
@@ -124,6 +125,17 @@ class Tape:
         """Whether its memory is older than the tape, as that of a view of an outside tensor is too."""
         slot = self.slot_of(tensor)
         return slot is None or (slot.memory is not None and id(slot.memory()) in self.outside_memories)
+
+    def note_trained_places(self, roots: Sequence[Any]) -> None:
+        """Call before a backward pass. The rules tell a loss from a metric by the lines that are trained."""
+        needed = {self.slot_of(root) for root in roots if isinstance(root, torch.Tensor)} - {None}
+        for entry in reversed(self.entries):
+            if not needed:
+                break
+            if not needed.isdisjoint(entry.outputs):
+                entry.place.is_trained = True
+                needed.difference_update(entry.outputs)
+                needed.update(slot for slot in entry.reads if slot.has_graph)
 
     def leaves(self) -> list[torch.Tensor]:
         """All that a backward pass may have given a gradient."""

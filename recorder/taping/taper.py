@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from recorder.internals.tensors import is_trained_leaf, node_of
 from recorder.loop.steps import Steps
 from recorder.loop.updates import running_steps
 from recorder.monitor.generators import keep_torch_generators
+from recorder.stacks.bytecode import is_raise
+from recorder.stacks.raises import CALLERS_OF_A_TEST, Stop, split_ended
+from recorder.stacks.variables import frames_from
 from recorder.taping.mode import TapeMode, is_staged
 from recorder.taping.natures import Nature
 from recorder.taping.packing import ATOMS, Packer, tensors_in
@@ -40,10 +44,20 @@ class Opening(NamedTuple):
 
 
 class Taper:
-    def __init__(self, gate: Gate, reel: Reel, steps: Steps, check: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        reel: Reel,
+        places: Places,
+        steps: Steps,
+        check: Callable[[], None],
+        caught: Callable[[list[Stop]], None],
+    ) -> None:
+        self._caught = caught
+        self._testing_frames: list[FrameType] = []  # of the last call, if that took an answer out of torch
         self._gate, self.reel, self._steps, self._check = gate, reel, steps, check
         self._mode = TapeMode(self._handle)
-        self.places = Places()
+        self.places = places
         self._thread: int | None = None
         self.is_in_box = False
         self._paused_at: int | None = None  # where the mode was when an update began
@@ -90,6 +104,8 @@ class Taper:
         if not self.is_taping():
             return None
         place = self.places.at(frame)
+        if self._testing_frames:
+            self._safely(self.look_for_caught_raise, frame)
         if roots:
             self._safely(self._before_model, roots[0])
         elif not place.is_in_update:
@@ -114,6 +130,12 @@ class Taper:
         """Has a replay call `func` here, which the live run does not. `why` is for probes of its tensors."""
         if self.is_taping():
             self._safely(self._add_note, func, args, frame, why)
+
+    def look_for_caught_raise(self, frame: FrameType) -> None:
+        """The program may have raised over its last test, and caught that. A replay runs none of its Python."""
+        (_, stops), self._testing_frames = split_ended(self._testing_frames), []
+        if any(is_raise(stop.frame.f_code, stop.offset) for stop in stops):
+            self._add_note(partial(self._caught, stops), (), frame, None)
 
     def between_batches(self) -> None:
         self._safely(partial(self._cut_if_long, is_between_batches=True))
@@ -152,6 +174,7 @@ class Taper:
     def _begin_box(
         self, func: Callable[..., Any], args: Any, kwargs: Any, place: Place, frame: FrameType, roots: Sequence[Module]
     ) -> Entry:
+        self.reel.expect_refills()
         entry, packer = self.reel.begin(func, args, kwargs, place, frame)
         self.reel.open_box(entry, packer, roots)
         self.reel.add(entry, packer)
@@ -197,8 +220,13 @@ class Taper:
         is_old_gradient = nature.gets == "grad" and not self.reel.tape.has_backward
         if not (outputs or nature.reads_out or error) or is_old_gradient or is_staged():
             return
+        args = args[:1] if nature.deep_copies else args
         entry, packer = self.reel.begin(nature.replayed, args, kwargs, *self._arrive(nature, frame))
         self._finish(nature, entry, packer, outputs, error)
+        if nature.reads_out:
+            self.reel.expect_refills()
+        if type(result) is bool:
+            self._testing_frames = list(islice(frames_from(frame), CALLERS_OF_A_TEST))
 
     def _handle_effect(self, nature: Nature, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         begun = None if is_staged() else self._safely(self._begin_effect, nature, args, kwargs, frame)
@@ -221,6 +249,8 @@ class Taper:
     def _arrive(self, nature: Nature, frame: FrameType) -> tuple[Place, FrameType]:
         frame = caller_of_mode(frame)
         place = self.places.at(frame)
+        if self._testing_frames:
+            self.look_for_caught_raise(frame)
         if nature.is_backward:
             self._steps.before_work()
         elif self._steps.end_is_due and nature.begins_step and not place.is_in_update:

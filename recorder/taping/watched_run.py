@@ -17,6 +17,7 @@ from recorder.taping.boxes import Boxes
 from recorder.taping.inquest import Inquest
 from recorder.taping.lookout import Lookout
 from recorder.taping.losses import Losses
+from recorder.taping.places import Places
 from recorder.taping.replays import Replays
 from recorder.taping.stage import Stage
 from recorder.taping.tape import Why
@@ -31,10 +32,10 @@ class WatchedRun:
         self._loop = loop = Loop(lambda: False)
         self._history = history = History(session.sink)
         self._stage = stage = Stage(session.loop)
-        self._replays = replays = Replays(session, stage)
+        self._replays = replays = Replays(session, stage, places := Places())
         monitor = session.new_monitor()
         inquest = Inquest(session, monitor, stage, replays, history)
-        self._lookout = lookout = Lookout(session, loop, inquest, history, replays.close_step)
+        self._lookout = lookout = Lookout(session, loop, places, inquest, history, replays.close_step)
         self._taper, self._boxes = lookout.taper, Boxes(lookout.taper, stage.keep)
         parts = lookout, lookout.steps, loop.scalers, session.modules
         self._on_bad = OnBad(monitor, *parts, lookout.taper.before_next_call, close)

@@ -22,7 +22,6 @@ from recorder.stacks.variables import program_frames
 _MAX_NOTED = 1000
 _MAX_READINGS = 16
 _OPS_BEFORE_A_RAISE = 64  # in which a program may put its complaint together
-_FRAMES_WATCHED = 3
 
 
 class Subject(NamedTuple):
@@ -90,7 +89,7 @@ class Meetings:
             self.skips_again = self.skips_again or (is_again and subject.numel == 1 and subject.counter is not None)
 
     def meet_here(self, how: How, subject: Subject, name: str) -> None:
-        stack = self._sources.stack_id([(frame, frame.f_lineno) for frame in reversed(program_frames())])
+        stack = self._sources.stack_id_of(program_frames())
         self.meet(how, subject, name, stack, self._rows.op_count)
 
     def after_op(self) -> None:
@@ -140,21 +139,22 @@ class Meetings:
             self._look_for_caught_raise()
         self._readings.append((sighting, raises.reading_in(frames, is_test=is_test)))
         if is_test:
-            self._watch(frames[:_FRAMES_WATCHED])
+            self._watch(frames[: raises.CALLERS_OF_A_TEST])
 
     def _watch(self, frames: list[FrameType]) -> None:
         self._testing_frames = frames
         self.is_alert = bool(frames)
 
     def _look_for_caught_raise(self) -> None:
-        """A frame that has ended still shows its last instruction. It also holds its variables, so it is let go."""
-        running = program_frames()
-        ended = [frame for frame in self._testing_frames if frame not in running]
+        still_running, stops = raises.split_ended(self._testing_frames)
         is_recent = bool(self._readings) and self._rows.op_count <= self._readings[-1][0].position + _OPS_BEFORE_A_RAISE
-        self._watch([frame for frame in self._testing_frames if frame in running] if is_recent else [])
-        stops = [Stop(frame, frame.f_lasti, frame.f_lineno) for frame in reversed(ended)]
+        self._watch(still_running if is_recent else [])
+        self.caught(stops)
+
+    def caught(self, stops: list[Stop]) -> None:
+        """`stops` are where the frames of a test have ended."""
         while stops and not self._blame_raise(How.CAUGHT, stops, None):
-            stops.pop()  # a helper that only returned the answer
+            stops = stops[:-1]  # a helper that only returned the answer
 
     def _blame_raise(self, how: How, stops: list[Stop], kind: type[BaseException] | None) -> bool:
         for sighting, reading in reversed(self._readings):
