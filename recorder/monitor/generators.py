@@ -1,8 +1,9 @@
 """Keeps random number generators as they are, and puts them back."""
 
+import ctypes
 import random
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 Restore = Callable[[], object]
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
+_MT19937_BYTES = 4 * 624 + 4  # its key and its position
 _has_mps = cache(torch.backends.mps.is_available)
 
 
@@ -33,5 +35,29 @@ def keep_torch_generators() -> list[Restore]:
 
 
 def keep_global_generators() -> list[Restore]:
-    python = partial(random.setstate, random.getstate())
-    return [python, partial(np.random.set_state, np.random.get_state(legacy=False)), *keep_torch_generators()]
+    return [_keep_python(), _keep_numpy(), *keep_torch_generators()]
+
+
+def keep_global_generators_quickly() -> list[Restore]:
+    """NumPy's state is slow to read, so it is read again only when its bytes have changed.
+
+    That misses the one normal number that NumPy holds back, so this serves to repeat a call and not to undo one.
+    """
+    source = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    if type(source) is not np.random.MT19937:
+        return keep_global_generators()
+    numpy = _keep_numpy_at(ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES))
+    return [_keep_python(), numpy, *keep_torch_generators()]
+
+
+def _keep_python() -> Restore:
+    return partial(random.setstate, random.getstate())
+
+
+def _keep_numpy() -> Restore:
+    return partial(np.random.set_state, np.random.get_state(legacy=False))
+
+
+@lru_cache(1)
+def _keep_numpy_at(state_bytes: bytes) -> Restore:
+    return _keep_numpy()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.function import _SingleLevelFunction
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -72,7 +72,7 @@ class Boxes:
         @wraps(func)
         @leave_frame_to_python
         def box(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or taper.is_in_box or not (opening := open_box(func, args, kwargs, roots_of)):
+            if is_dynamo_compiling() or taper.is_in_box or not (opening := open_box(func, args, kwargs, roots_of)):
                 return func(*args, **kwargs)
             try:
                 result = func(*args, **kwargs)
@@ -98,7 +98,7 @@ class Boxes:
         @wraps(func)
         @leave_frame_to_python
         def hidden(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not (opening := taper.hide()):
+            if is_dynamo_compiling() or not (opening := taper.hide()):
                 return func(*args, **kwargs)
             try:
                 return func(*args, **kwargs)
@@ -114,7 +114,7 @@ class Boxes:
         @wraps(func)
         @leave_frame_to_python
         def on_gradients(*args: Any, **kwargs: Any) -> Any:
-            return (func if is_compiling() else boxed if has_gradients() else hidden)(*args, **kwargs)
+            return (func if is_dynamo_compiling() else boxed if has_gradients() else hidden)(*args, **kwargs)
 
         return on_gradients
 
@@ -128,7 +128,7 @@ class Boxes:
         @wraps(func)
         @leave_frame_to_python
         def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
+            if is_dynamo_compiling():
                 return func(parameters, *args, **kwargs)
             leaves = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             norm = boxed(leaves or parameters, *args, **kwargs)  # torch warns of a generator that was empty

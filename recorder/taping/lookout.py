@@ -97,7 +97,9 @@ class Lookout(Listener):
                 if tape.has_backward and tape.gradients is None and update is None:
                     start_gradients(tape, tape.leaves())
                 is_scaled = self._loop.scalers.update_will_follow or is_skipped
-                found = survey(self.step, tape, update, self._name_of, self._above, is_skipped=is_scaled and not update)
+                found = survey(
+                    self.step, tape, update, self._names_of, self._above, is_skipped=is_scaled and not update
+                )
                 found.error, found.scaling = error, partial(self._scaling, update is None) if is_scaled else None
                 self._judge(found)
         except Exception as fault:
@@ -276,6 +278,12 @@ class Lookout(Listener):
                     harm = harm or Harm(self.step, role, name, kind)
                 known[name] = counts
         return harm
+
+    def _names_of(self, leaves: list[torch.Tensor]) -> list[str]:
+        try:
+            return list(map(self._names.__getitem__, map(id, leaves)))
+        except KeyError:
+            return list(map(self._name_of, leaves))
 
     def _name_of(self, leaf: torch.Tensor) -> str:
         if id(leaf) not in self._names:

@@ -1,13 +1,14 @@
 """What a box must keep of a module and its parts. The walk through them is made again only when they have changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module, Parameter
 
+from recorder.capture.fastpath.twins import still_hold
 from recorder.monitor.generators import GENERATORS
 from recorder.stacks.modules import is_built
 from recorder.stacks.sources import origin_of
@@ -17,47 +18,82 @@ _CHANGEABLE = (torch.Tensor, list, dict, *GENERATORS)
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel", "DTensor")
 
 
+class Attributes(NamedTuple):
+    """A module's `__dict__` or its buffers, with a copy. The items under `changeable` are packed on a tape."""
+
+    table: dict[str, Any]
+    kept: dict[str, Any]
+    changeable: Sequence[str] = ()
+
+
 class Model:
+    """Most tables hold only settings, so one copy serves until a comparison of addresses shows a change."""
+
     def __init__(self, root: Module) -> None:
         self.root = root
-        self.parts = parts = [part for part in root.modules() if is_built(part)]
+        self._parts = parts = [part for part in root.modules() if is_built(part)]
         self.parameters: list[torch.Tensor] = list(root.parameters())
-        # `functional_call` puts other tensors in the place of the parameters.
-        lent = [part._parameters for part in parts if not all(map(_is_parameter, part._parameters.values()))]
-        own_tables = [*map(vars, parts), *(part._buffers for part in parts if part._buffers), *lent]
-        self.tables: list[dict[str, Any]] = [table for table in own_tables if isinstance(table, dict)]
-        self.changeable = [
-            [key for key, item in table.items() if key not in _TORCHS_OWN and isinstance(item, _CHANGEABLE)]
-            for table in self.tables
-        ]
         self.scripted_buffers = [
             each for part in parts if not isinstance(part._buffers, dict) for each in part.buffers()
         ]
         self.talks_to_ranks = any(map(_talks_to_ranks, [*parts, *self.parameters]))
-        members = (table for part in parts for table in (part._modules, part._parameters))
-        self._members: list[dict[str, Any]] = [table for table in members if isinstance(table, dict)]
-        self._kept = list(_values(self._members))  # so that their ids stay taken
-        self._ids, self._types = list(map(id, self._kept)), list(map(type, _values(self.tables)))
+        # `functional_call` puts other tensors in the place of the parameters.
+        lent = [part._parameters for part in parts if not all(map(_is_parameter, part._parameters.values()))]
+        self._tables = _dicts([*map(vars, parts), *(part._buffers for part in parts), *lent])
+        self._member_tables = _dicts(table for part in parts for table in (part._modules, part._parameters))
+        self._members = _values(self._member_tables)
+        self.restless: list[dict[str, Any]] = []
+        self.calm: list[Attributes] = []
+        self._sort_tables()
 
-    def is_current(self) -> bool:
-        return self._ids == list(map(id, _values(self._members))) and self._types == list(
-            map(type, _values(self.tables))
-        )
+    def refresh(self) -> bool:
+        """False once a part or a parameter has come or gone."""
+        if not still_hold(self._member_tables, self._members):
+            return False
+        self._sort_tables_if_changed()
+        return True
+
+    def _sort_tables_if_changed(self) -> None:
+        if not still_hold(self._calm_tables, self._calm_items):
+            self._sort_tables()
+
+    def _sort_tables(self) -> None:
+        restless = {*map(id, self.restless), *(id(table) for table, kept, _ in self.calm if _has_changed(table, kept))}
+        self.restless = [table for table in self._tables if id(table) in restless or changeable_in(table)]
+        restless = set(map(id, self.restless))
+        self._calm_tables = [table for table in self._tables if id(table) not in restless]
+        self._calm_items = _values(self._calm_tables)
+        self.calm = [Attributes(table, dict(table)) for table in self._calm_tables]
 
     def statistics(self) -> Iterator[torch.Tensor]:
         """The buffers of those parts that have weights, which keep what they have seen with them."""
-        return (buffer for part in self.parts if part._parameters for buffer in part.buffers(recurse=False))
+        return (buffer for part in self._parts if part._parameters for buffer in part.buffers(recurse=False))
 
     def stored(self) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
         """Buffers and plain attributes."""
-        for table, keys in zip(self.tables, self.changeable, strict=True):
-            for key in keys:
-                if isinstance(item := table.get(key), torch.Tensor):
+        self._sort_tables_if_changed()
+        for table in self.restless:
+            for key in table.keys() - _TORCHS_OWN:
+                if isinstance(item := table[key], torch.Tensor):
                     yield table, key, item
 
 
-def _values(tables: list[dict[str, Any]]) -> Iterator[Any]:
-    return chain.from_iterable(map(dict.values, tables))
+def changeable_in(table: dict[str, Any]) -> list[str]:
+    return [key for key, item in table.items() if key not in _TORCHS_OWN and issubclass(type(item), _CHANGEABLE)]
+
+
+def _has_changed(table: dict[str, Any], kept: dict[str, Any]) -> bool:
+    """But for `train` and `eval`, after which it is calm again."""
+    return table.keys() != kept.keys() or any(item is not kept[key] for key, item in table.items() if key != "training")
+
+
+def _dicts(tables: Iterable[Any]) -> list[dict[str, Any]]:
+    """A scripted module's tables are none."""
+    return [table for table in tables if isinstance(table, dict)]
+
+
+def _values(tables: list[dict[str, Any]]) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, tables)))
 
 
 def _is_parameter(item: object) -> bool:

@@ -199,7 +199,7 @@ def tensors_in(item: Any) -> list[torch.Tensor]:
         for each in level:
             if (kind := type(each)) in ATOMS:
                 continue
-            if issubclass(kind, torch.Tensor):
+            if kind is torch.Tensor or issubclass(kind, torch.Tensor):
                 found.append(each)
             elif issubclass(kind, tuple | list):
                 inner += each

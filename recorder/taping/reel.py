@@ -13,9 +13,9 @@ from recorder.capture.gate import Gate
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.loop.listener import LoadedBatch
-from recorder.monitor.generators import keep_global_generators
+from recorder.monitor.generators import keep_global_generators_quickly
 from recorder.taping.conditions import present_conditions
-from recorder.taping.models import Model
+from recorder.taping.models import Attributes, Model, changeable_in
 from recorder.taping.packing import Batches, Packer, tensors_in
 from recorder.taping.places import Place
 from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
@@ -34,6 +34,15 @@ def has_numbers(tensor: torch.Tensor) -> bool:
 def start_reading(tensor: torch.Tensor) -> measuring.Reading:
     with Unobserved():
         return measuring.start_number(tensor) if tensor.numel() == 1 else measuring.start_norms([tensor])[0]
+
+
+def _pack_attributes(table: dict[str, Any], packer: Packer) -> Attributes:
+    keys = [
+        key
+        for key in changeable_in(table)
+        if type(table[key]) not in (list, dict) or len(table[key]) <= _MAX_ITEMS_OF_AN_ATTRIBUTE
+    ]
+    return Attributes(table, {**table, **{key: packer.pack(table[key]) for key in keys}}, keys)
 
 
 class Reel:
@@ -79,14 +88,12 @@ class Reel:
         tape = self.tape
         for tensor in outputs:
             entry.outputs.append(slot := Slot(tensor, entry.place, are_checked))
-            if not slot.has_graph and is_trained_leaf(
-                tensor
-            ):  # an optimizer may hold it, so later calls must get it and not a twin
-                tape.slots.pop(id(tensor), None)
-            else:
-                tape.slots[id(tensor)] = slot
-                tape.has_graph = tape.has_graph or slot.has_graph
-            if entry.is_models and has_numbers(tensor):
+            tape.slots[id(tensor)] = slot
+            if slot.has_graph:
+                tape.has_graph = True
+            elif is_trained_leaf(tensor):  # an optimizer may hold it, so later calls must get it and not a twin
+                del tape.slots[id(tensor)]
+            elif entry.is_models and has_numbers(tensor):
                 self._note_as_models(tensor)
 
     def _note_as_models(self, tensor: torch.Tensor) -> None:
@@ -101,14 +108,11 @@ class Reel:
     def open_box(self, entry: Entry, packer: Packer, roots: Sequence[Module]) -> None:
         tape, entry.box = self.tape, Box(0)
         for model in map(self._model_of, roots):
-            for table, copy, keys in zip(model.tables, map(dict.copy, model.tables), model.changeable, strict=True):
-                for key in keys:
-                    if not (type(item := copy.get(key)) in (list, dict) and len(item) > _MAX_ITEMS_OF_AN_ATTRIBUTE):  # type: ignore[arg-type]
-                        copy[key] = packer.pack(item)
-                entry.box.attributes.append((table, copy, keys))
+            entry.box.attributes += model.calm
+            entry.box.attributes += [_pack_attributes(table, packer) for table in model.restless]
             packer.pack(model.scripted_buffers)
         tape.undo.keep([each for each in packer.tensors if not each.requires_grad and tape.is_outside(each)])
-        entry.generators = keep_global_generators()
+        entry.generators = keep_global_generators_quickly()
         if roots:
             tape.has_work = entry.is_models = True
             tape.awaits_backward |= entry.conditions.has_grad
@@ -127,7 +131,7 @@ class Reel:
 
     def _model_of(self, root: Module) -> Model:
         model = self.tape.models.get(id(root)) or self._models.get(id(root))
-        if model is None or not model.is_current():
+        if model is None or not model.refresh():
             model = Model(root)
             self._gate.safely(self._meet_model, root)
             for statistic in model.statistics():

@@ -4,7 +4,9 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice, repeat
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -18,7 +20,7 @@ from recorder.taping.tape import Gradients, Probe, Tape, Why
 from recorder.watching import measuring
 from recorder.watching.checks import harm_in_gradients, harm_in_loss
 
-NameOf = Callable[[torch.Tensor], str]
+NamesOf = Callable[[list[torch.Tensor]], list[str]]
 
 
 class Update(NamedTuple):
@@ -66,12 +68,16 @@ class Survey:
 
 def start_gradients(tape: Tape, leaves: list[torch.Tensor], *, after_this_entry: bool = False) -> None:
     """Call inside `Unobserved`. A loose call is added to the tape only once it has returned."""
-    leaves = [leaf for leaf in leaves if leaf.grad is not None]
-    readings = measuring.start_norms([leaf.grad for leaf in leaves])  # type: ignore[misc]
-    tape.gradients = Gradients(len(tape.entries) + after_this_entry, leaves, readings)
+    gradients: list[Any] = [leaf.grad for leaf in leaves]
+    if any(map(is_, gradients, repeat(None))):
+        leaves = [leaf for leaf, gradient in zip(leaves, gradients, strict=True) if gradient is not None]
+        gradients = [gradient for gradient in gradients if gradient is not None]
+    tape.gradients = Gradients(len(tape.entries) + after_this_entry, leaves, measuring.start_norms(gradients))
 
 
-def survey(step: int, tape: Tape, update: Update | None, name_of: NameOf, above: float, *, is_skipped: bool) -> Survey:
+def survey(
+    step: int, tape: Tape, update: Update | None, names_of: NamesOf, above: float, *, is_skipped: bool
+) -> Survey:
     """Call inside `Unobserved`."""
     if update is not None:
         start_gradients(tape, parameters_of(update.optimizer))
@@ -83,7 +89,8 @@ def survey(step: int, tape: Tape, update: Update | None, name_of: NameOf, above:
     numbers = iter(measuring.collect([*readings, *measuring.start_norms([tensor for tensor, _, _, _ in lasting])]))
 
     scale = update.gradient_scale if update else 1.0
-    norms = [next(numbers) / scale for _ in gradients.leaves]
+    norms = list(islice(numbers, len(gradients.leaves)))
+    norms = norms if scale == 1 else [norm / scale for norm in norms]
     for probe in tape.probes:
         probe.reading = probe.number = next(numbers)
     for (tensor, why, where, item), number in zip(lasting, numbers, strict=True):
@@ -92,7 +99,7 @@ def survey(step: int, tape: Tape, update: Update | None, name_of: NameOf, above:
                 Probe(why, where, len(tape.entries), number, item, tensor=weakref.ref(tensor), number=number)
             )
 
-    names = list(map(name_of, gradients.leaves))
+    names = names_of(gradients.leaves)
     losses = (harm_in_loss(step, probe.number, above) for probe in tape.probes if probe.why is Why.LOSS)
     harm = next(filter(None, losses), None)
     if harm is None and update is not None and not sum(norms) <= min(above, 1e300):
@@ -112,7 +119,13 @@ def _lasting(tape: Tape) -> Iterator[tuple[torch.Tensor, Why, Place | str, objec
         if has_numbers(tensor):
             yield tensor, Why.STORED, place, tensor
     for slot in tape.slots.values():
-        if slot.is_checked and (alive := slot.tensor()) is not None and has_numbers(alive) and not alive.requires_grad:
+        if (
+            slot.is_checked
+            and not slot.has_graph
+            and (alive := slot.tensor()) is not None
+            and has_numbers(alive)
+            and not alive.requires_grad
+        ):
             yield alive, Why.SURVIVOR, slot.place, slot
 
 

@@ -13,7 +13,7 @@ from recorder.internals.tensors import is_trained_leaf, memory_of, node_of
 from recorder.loop.listener import LoadedBatch
 from recorder.monitor.generators import Restore
 from recorder.taping.conditions import Conditions
-from recorder.taping.models import Model
+from recorder.taping.models import Attributes, Model
 from recorder.taping.places import Place
 from recorder.taping.undo import UndoLog
 from recorder.watching.measuring import Reading
@@ -38,7 +38,7 @@ class Box:
 
     first_node: int  # the numbers of the autograd nodes that it made
     end_node: float = float("inf")
-    attributes: list[tuple[dict[str, Any], dict[str, Any], list[str]]] = field(default_factory=list)
+    attributes: list[Attributes] = field(default_factory=list)
     leaks: dict[tuple[int, int], Slot] = field(default_factory=dict)  # left by a hook or an attribute: node and output
 
 

@@ -40,7 +40,7 @@ class History:
         if len(self._parameters) > RECENT_STEPS:
             self._parameters.clear()
         parameters = self._parameters.setdefault(names := tuple(norms), names)
-        self._recent.append(_Entry(step, loss, parameters, array("f", [*norms.values()])))
+        self._recent.append(_Entry(step, loss, parameters, array("f", norms.values())))
         self._unsaved += 1
         if len(self._recent) > RECENT_STEPS:
             self._age(self._recent.popleft())

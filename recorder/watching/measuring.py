@@ -48,8 +48,10 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
 def start_norms(tensors: Sequence[torch.Tensor]) -> list[Reading]:
     """Waits for no device."""
     found: list[Any] = cpu_norms(tensors)
+    if None not in found:
+        return found
     groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
-    for place in [place for place, norm in enumerate(found) if norm is None] if None in found else ():
+    for place in [place for place, norm in enumerate(found) if norm is None]:
         found[place] = 0.0
         if (tensor := _elements(tensors[place])).numel():
             groups[tensor.device, tensor.dtype][place] = tensor
@@ -69,6 +71,8 @@ def start_number(tensor: torch.Tensor) -> Reading:
 def collect(readings: Sequence[Reading]) -> list[float]:
     """Waits once for each device."""
     found: list[Any] = list(readings)
+    if {float}.issuperset(map(type, found)):
+        return found
     by_device: dict[torch.device, list[int]] = defaultdict(list)
     for place in [place for place, reading in enumerate(found) if type(reading) is not float]:
         by_device[found[place].device].append(place)

@@ -51,7 +51,9 @@ def pairs_of(step, path, rounds, steps):
 
 def report(label, samples, form):
     low, high = interval_of_median(samples)
-    print(f"{label} = {statistics.median(samples):{form}} (95%: {low:{form}} to {high:{form}}, of {len(samples)} pairs)")
+    print(
+        f"{label} = {statistics.median(samples):{form}} (95%: {low:{form}} to {high:{form}}, of {len(samples)} pairs)"
+    )
 
 
 def waits_per_step(step, path):

@@ -8,6 +8,8 @@ interface.py lists the attributes that they use.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
+from operator import is_
 from types import MethodType
 from typing import Any
 
@@ -80,6 +82,14 @@ if ENABLED:
 
 def cpu_norms(tensors: Sequence[torch.Tensor]) -> list[float | None]:
     return _twins.cpu_norms(tensors) if ENABLED else [None] * len(tensors)
+
+
+def still_hold(tables: list[dict[str, Any]], members: list[Any]) -> bool:
+    """Whether the tables' values, one table after the other, are these very objects."""
+    if ENABLED:
+        return _twins.still_hold(tables, members)
+    present = list(chain.from_iterable(map(dict.values, tables)))
+    return len(present) == len(members) and all(map(is_, present, members))
 
 
 def use_twins(

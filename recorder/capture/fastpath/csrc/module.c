@@ -1,4 +1,4 @@
-/* recorder.capture.fastpath._twins: the twins as Python sees them. Each but `cpu_norms` takes first the object that it is a method of. */
+/* recorder.capture.fastpath._twins: the twins as Python sees them. Each but `cpu_norms` and `still_hold` takes first the object that it is a method of. */
 #include "twins.h"
 
 struct Bound bound;
@@ -86,7 +86,8 @@ static Object bind(Object Py_UNUSED(module), Object objects) {
 
 #define LISTED(name, twin, least, most) {name, (PyCFunction)(void (*)(void))enter_##twin, METH_FASTCALL | METH_KEYWORDS, NULL},
 static PyMethodDef FUNCTIONS[] = {
-    TWINS(LISTED){"bind", bind, METH_O, NULL}, {"cpu_norms", measuring_cpu_norms, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    TWINS(LISTED){"bind", bind, METH_O, NULL}, {"cpu_norms", measuring_cpu_norms, METH_O, NULL},
+    {"still_hold", tables_still_hold, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "recorder.capture.fastpath._twins", .m_size = -1, .m_methods = FUNCTIONS};

@@ -78,5 +78,6 @@ Object marks_add(Scope *s, Object marks, Object role, Object name, Object tensor
 Object autograd_add_gradients(Scope *s, Object autograd, Object index, Object received, Object emitted);
 
 Object measuring_cpu_norms(Object module, Object tensors);
+Object tables_still_hold(Object module, Object arguments);
 
 #endif
