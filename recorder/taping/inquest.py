@@ -34,6 +34,7 @@ _SUBJECTS = {
     Why.MET: "a value that the program read",
     Why.RESULT: "the result of the call",
     Why.STORED: "a tensor that was written",
+    Why.LOST: "a tensor that `tensor_budget` had no room to copy and that was written",
     Why.SURVIVOR: "a tensor that was made",
 }
 
@@ -252,6 +253,8 @@ def _why_unreproduced(survey: Survey, replay: Replay, harm: Harm) -> Unreproduce
         cause, reason = "not-replayed", f"the step could not be replayed: {replay.refusal}"
     elif replay.is_faithful:
         cause, reason = "other-rank", "this rank's own part of the step is healthy, so it came from another rank"
+    elif survey.tape.is_continuation:
+        cause, reason = "too-long", "the step is longer than a tape, and a replay of its last part went otherwise"
     elif explanations.has_compiled_code():
         cause, reason = (
             "compiled-only",

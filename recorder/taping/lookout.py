@@ -136,9 +136,8 @@ class Lookout(Listener):
 
     def model_is_being_built(self) -> None:
         """The program may have deleted another, whose memory it now needs."""
-        if self.taper.is_taping() and not self._reel.tape.awaits_backward:
-            if self._reel.tape.models:
-                self.check()
+        if self._reel.has_models and self.taper.is_taping() and not self._reel.tape.awaits_backward:
+            self.check()
             self._reel.let_go()
             self._names.clear()
 

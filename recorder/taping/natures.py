@@ -52,6 +52,7 @@ class Nature:
         self.is_pure = self.is_pure and not self.is_collective
         self.deep_copies = name == "__deepcopy__"
         self.sets_item = name == "__setitem__"
+        self.writes_part = self.sets_item or (facts.moves and not facts.overwrites_self)
         # The recorder sees these two through its patches on the tensor's class.
         self.replayed: Callable[..., Any] = partial(_call_method, name) if name in ("numpy", "tolist") else func
         self.replayed = _set_item if self.sets_item else copy.deepcopy if self.deep_copies else self.replayed

@@ -121,7 +121,11 @@ class Player(Listener):
     def _take_probes(self, position: int) -> None:
         for probe in self._probes.get(position, ()):
             with suppress(KeyError):  # the replay has not made it
-                if probe.item is not None and isinstance(tensor := self._unpack(probe.item), torch.Tensor):
+                if (
+                    probe.item is not None
+                    and probe.why is not Why.LOST
+                    and isinstance(tensor := self._unpack(probe.item), torch.Tensor)
+                ):
                     self._read(probe, tensor)
 
     def _read(self, probe: Probe, tensor: torch.Tensor) -> None:
@@ -181,7 +185,7 @@ class Player(Listener):
         if kind is dict:
             return {key: self._unpack(each) for key, each in item.items()}
         if kind is Borrowed:
-            return self._twins[item.slot] if item.slot in self._twins else _new_leaf(item.detached)
+            return self._twins[item.slot] if item.slot in self._twins else self._with_new_graph(item.detached)
         if kind is InBatch:
             return self._with_rows_picked(item.batch, self._unpack(item.item))
         if kind is Holder:
@@ -199,6 +203,13 @@ class Player(Listener):
             item.restore()
             return item.generator
         return item
+
+    def _with_new_graph(self, detached: torch.Tensor) -> torch.Tensor:
+        """Not a leaf, which could not be written in place."""
+        with Unobserved(), torch.enable_grad():
+            made = detached.detach().requires_grad_().clone()
+        self.share_past(detached, memory_of(made))
+        return made
 
     def _with_rows_picked(self, batch: LoadedBatch, tensor: torch.Tensor) -> torch.Tensor:
         """Once for each tensor, since a call may write into it."""
@@ -229,11 +240,6 @@ class _Leaks:
                 slot := self._leaks.get((node._sequence_nr() - self._first_node, tensor.output_nr))
             ):
                 yield slot, tensor
-
-
-def _new_leaf(detached: torch.Tensor) -> torch.Tensor:
-    with Unobserved():
-        return detached.detach().requires_grad_()
 
 
 def _made_by(entry: Entry) -> list[Slot]:

@@ -67,6 +67,10 @@ class Reel:
         """Memory that NumPy may write is copied again when it is next read."""
         self._refilled.clear()
 
+    @property
+    def has_models(self) -> bool:
+        return bool(self._models or self.tape.models)
+
     def let_go(self) -> None:
         """Of all that could keep a model alive."""
         self.tape.earlier, self._models = None, {}

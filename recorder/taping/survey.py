@@ -115,9 +115,9 @@ def _lasting(tape: Tape) -> Iterator[tuple[torch.Tensor, Why, Place | str, objec
         for table, key, tensor in model.stored():
             if has_numbers(tensor) and not tensor.requires_grad:
                 yield tensor, Why.STORED, key, Member(table, key)
-    for tensor, place in tape.written.values():
+    for tensor, place, is_replayed in tape.written.values():
         if has_numbers(tensor):
-            yield tensor, Why.STORED, place, tensor
+            yield tensor, Why.STORED if is_replayed else Why.LOST, place, tensor
     for slot in tape.slots.values():
         if (
             slot.is_checked

@@ -68,6 +68,7 @@ class Why(Enum):
     MET = auto()  # the program has read it, tested it or chosen from it
     RESULT = auto()  # of a box, only to compare a replay with
     STORED = auto()  # in a module, or written in place
+    LOST = auto()  # written in place by a call that a replay leaves out
     SURVIVOR = auto()
 
 
@@ -109,10 +110,11 @@ class Tape:
         self.outside: dict[int, torch.Tensor] = {}  # likewise: what the calls read that no call on the tape made
         self.outside_memories: set[int] = set()
         self.held_bytes = 0  # of those outside tensors that may be alive only for the tape's sake
-        self.written: dict[int, tuple[torch.Tensor, Place]] = {}
+        self.written: dict[int, tuple[torch.Tensor, Place, bool]] = {}  # and whether a replay repeats the write
         self.models: dict[int, Model] = {}
         self.earlier: Tape | None = None  # whose graphs a backward pass on this one may go through
         self.has_work = self.has_graph = self.has_backward = self.awaits_backward = False
+        self.is_continuation = False  # of one that had reached its bound
         self.evaluations = 0
 
     def slot_of(self, tensor: torch.Tensor) -> Slot | None:

@@ -25,7 +25,6 @@ from recorder.taping.packing import ATOMS, Packer, tensors_in
 from recorder.taping.places import Place, Places, caller_of_mode
 from recorder.taping.reel import Reel, has_numbers
 from recorder.taping.tape import Entry, Why
-from recorder.taping.undo import size_of
 from recorder.watching.checks import NOT_OVER_NUMBERS
 
 MAX_ENTRIES = 20_000
@@ -144,12 +143,14 @@ class Taper:
         tape = self.reel.tape
         is_heavy = tape.held_bytes > MAX_HELD_BYTES and (is_between_batches or not tape.awaits_backward)
         only_evaluates = not (tape.awaits_backward or tape.has_backward)
-        if (
-            is_heavy
-            or len(tape.entries) > MAX_ENTRIES
-            or (only_evaluates and tape.evaluations >= _EVALUATIONS_PER_CHECK)
-        ):
+        if is_heavy or len(tape.entries) > MAX_ENTRIES:
+            self._cut_short()
+        elif only_evaluates and tape.evaluations >= _EVALUATIONS_PER_CHECK:
             self._check()
+
+    def _cut_short(self) -> None:
+        self._check()
+        self.reel.tape.is_continuation = True
 
     def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
         """Unlike `Gate.safely` it takes no lock, which a replay would wait for."""
@@ -256,7 +257,7 @@ class Taper:
         elif self._steps.end_is_due and nature.begins_step and not place.is_in_update:
             self._steps.end_if_due()
         if len(self.reel.tape.entries) > 2 * MAX_ENTRIES:
-            self._check()
+            self._cut_short()
         return place, frame
 
     def _begin_effect(self, nature: Nature, args: Any, kwargs: Any, frame: FrameType) -> tuple[Entry, Packer] | None:
@@ -268,7 +269,7 @@ class Taper:
             return None
         place, frame = self._arrive(nature, frame)
         targets = _targets(nature, args, kwargs)
-        if targets and not self._keep_targets(nature, targets, place, (args, kwargs)):
+        if targets and not self._keep_targets(nature, targets, place):
             return None
         if nature.sets == "requires_grad" and self.reel.tape.slot_of(args[0]) is None:
             self.reel.tape.undo.keep_attribute(args[0], nature.sets)
@@ -277,7 +278,7 @@ class Taper:
         entry.runs_backward = nature.is_backward
         return entry, packer
 
-    def _keep_targets(self, nature: Nature, targets: list[torch.Tensor], place: Place, arguments: object) -> bool:
+    def _keep_targets(self, nature: Nature, targets: list[torch.Tensor], place: Place) -> bool:
         """Says whether the write can be undone. If not, what has read the old elements is checked first."""
         tape = self.reel.tape
         if not (outside := list(filter(tape.is_outside, targets))):
@@ -292,11 +293,8 @@ class Taper:
             tape.undo.keep_attribute(outside[0], nature.sets)
         elif fits:
             tape.undo.keep(outside)
-        # A row of a replay buffer is not worth a pass over all of it.
-        operands = [size_of(each) for each in tensors_in(arguments) if not any(each is target for target in outside)]
-        for target in outside:
-            if fits or size_of(target) <= max(operands, default=0):
-                tape.written[id(target)] = target, place
+        if fits or not nature.writes_part:  # a row of a replay buffer is not worth a pass over all of it
+            tape.written |= {id(target): (target, place, fits) for target in outside}
         return fits
 
     def _finish(

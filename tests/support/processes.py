@@ -40,6 +40,6 @@ def answer(*arguments):
 
 def assert_nothing_is_left():
     assert active.session() is None
-    assert torch._C._len_torch_dispatch_stack() == 0
+    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
     assert not _global_optimizer_pre_hooks and not _global_optimizer_post_hooks
     assert torch.autograd._engine_run_backward.__module__.startswith("torch.")

@@ -49,14 +49,27 @@ def fit(callback, model=None, *, bad_batch=None, resume=None, library=pl, **sett
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])
-def test_a_bad_micro_batch_is_caught_in_the_trainers_step(tmp_path, precision):
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_bad_micro_batch_is_caught_in_the_trainers_step(tmp_path, precision, watch):
     path, model = tmp_path / "run.h5", Model()
     with pytest.raises(recorder.BadStep) as caught:
-        fit(RecorderCallback(path, on_bad="raise"), model, bad_batch=6, accumulate_grad_batches=3, precision=precision)
+        callback = RecorderCallback(path, on_bad="raise", watch=watch)
+        fit(callback, model, bad_batch=7, accumulate_grad_batches=3, precision=precision)
+    assert [answer("first-bad", path)[key] for key in ("samples", "batch", "micro_batch")] == [[7], 7, 1]
     culprit = answer("first-bad", path)["culprit"]
     assert caught.value.step == culprit["step"] == 2
     assert culprit["location"]["code"] == "scaled = batch / batch.sum(-1, keepdim=True)"
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("precision", ["32-true", "scaled"])
+def test_a_watched_run_is_clean_and_unchanged(tmp_path, precision):
+    path = tmp_path / "run.h5"
+    settings = {"accumulate_grad_batches": 5, "max_epochs": 3, "precision": precision, "val_check_interval": 4}
+    watched, plain = fit(RecorderCallback(path, watch=True), **settings), fit(None, **settings)
+    assert answer("first-bad", path)["verdict"] == "clean"
+    assert [point["step"] for point in answer("timeline", path)["points"]] == list(range(9))
+    assert all(map(torch.equal, watched.model.parameters(), plain.model.parameters()))
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])

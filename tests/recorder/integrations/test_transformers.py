@@ -57,15 +57,28 @@ def _forget_mixed_precision(monkeypatch):
 
 
 @PRECISIONS
-def test_a_bad_micro_batch_is_caught_in_the_trainers_step(tmp_path, precision):
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_bad_micro_batch_is_caught_in_the_trainers_step(tmp_path, precision, watch):
     path, model = tmp_path / "run.h5", Model()
-    callback = RecorderCallback(path, on_bad="raise")
+    callback = RecorderCallback(path, on_bad="raise", watch=watch)
     with pytest.raises(recorder.BadStep) as caught:
-        train(tmp_path, callback, examples(bad=6), model, gradient_accumulation_steps=3, **precision)
+        train(tmp_path, callback, examples(bad=7), model, gradient_accumulation_steps=3, **precision)
+    assert [answer("first-bad", path)[key] for key in ("samples", "batch", "micro_batch")] == [[7], 7, 1]
     culprit = answer("first-bad", path)["culprit"]
     assert caught.value.step == culprit["step"] == 2
     assert culprit["location"]["code"] == "scaled = x / x.sum(-1, keepdim=True)"
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@PRECISIONS
+def test_a_watched_run_is_clean_and_unchanged(tmp_path, precision):
+    path = tmp_path / "run.h5"
+    settings = {"gradient_accumulation_steps": 5, "num_train_epochs": 2, "eval_strategy": "steps", "eval_steps": 1}
+    callbacks = (RecorderCallback(path, watch=True), None)
+    watched, plain = (train(tmp_path, each, examples(), **settings | precision) for each in callbacks)
+    assert answer("first-bad", path)["verdict"] == "clean"
+    assert [point["step"] for point in answer("timeline", path)["points"]] == list(range(watched.state.global_step))
+    assert all(map(torch.equal, watched.model.parameters(), plain.model.parameters()))
 
 
 @PRECISIONS

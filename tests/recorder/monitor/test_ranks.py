@@ -1,54 +1,18 @@
-"""Real gloo ranks on loopback. They are forked, which saves each the import of torch."""
+"""`on_bad` and `watch` among several ranks."""
 
-import json
-import multiprocessing
-import os
 import socket
-import warnings
 from contextlib import suppress
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import recorder
 from analyzer.reading.trace import Trace
+from tests.support.ranks import RANKS, in_processes, needs_ranks, on_ranks
 from tests.support.training import analyze, notes, step_numbers
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork") or not dist.is_available(), reason="needs fork and gloo")
-RANKS = 3
-
-
-def in_processes(function, *argument_lists):
-    processes = [multiprocessing.get_context("fork").Process(target=function, args=each) for each in argument_lists]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(90)
-    codes = [process.exitcode for process in processes]
-    for process in processes:
-        process.kill()
-    assert codes == [0] * len(processes)
-
-
-def on_ranks(folder, program):
-    """What `program(rank)` returns on each rank, with the recorder's warnings."""
-
-    def main(rank):
-        os.chdir(folder)
-        store = f"file://{folder / 'store'}"
-        dist.init_process_group("gloo", store, timedelta(seconds=60), RANKS, rank)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            result = program(rank)
-        said = [str(warning.message) for warning in caught if warning.category is recorder.RecorderWarning]
-        (folder / f"{rank}.json").write_text(json.dumps([result, said]))
-        dist.barrier()
-
-    in_processes(main, *[(rank,) for rank in range(RANKS)])
-    return zip(*(json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)), strict=True)
+pytestmark = needs_ranks
 
 
 class Replica:

@@ -301,15 +301,15 @@ def test_watching_goes_on_when_the_program_catches_the_error(path):
 
 
 class Notes(list):
-    def write_note(self, kind, facts, data):
-        self.append((facts["steps"], data))
+    def replace_drafts(self, kind, notes, are_drafts):
+        self += [(facts["steps"], data) for facts, data in notes]
 
 
 def test_history_is_bounded_and_spans_the_run():
-    history, written = History(), Notes()
+    history = History(written := Notes(), seconds_between_saves=math.inf)
     for step in range(20_000):
         history.add(step, 1.0, {"weight": 1.0})
-    history.move_to(written)
+    history.settle()
     ((steps, _),) = written
     assert len(steps) <= RECENT_STEPS + OLDER_STEPS
     assert steps[-RECENT_STEPS:] == list(range(20_000 - RECENT_STEPS, 20_000))
@@ -317,9 +317,9 @@ def test_history_is_bounded_and_spans_the_run():
 
 
 def test_history_keeps_a_norm_beyond_float32_as_inf():
-    history, written = History(), Notes()
+    history = History(written := Notes(), seconds_between_saves=math.inf)
     history.add(0, 1.0, {"weight": 1e300, "bias": 0.5})
-    history.move_to(written)
+    history.settle()
     assert written == [([0], struct.pack("<2f", math.inf, 0.5))]
 
 
