@@ -30,7 +30,7 @@ def check_commands(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["recording", "long-runs", "scripts-and-trainers", "commands", "inspecting", "gradients"]
+    "page", ["watching", "recording", "long-runs", "scripts-and-trainers", "commands", "inspecting", "gradients"]
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Op, Value
 from recorder.rules import standing
 from recorder.rules.harm import may_hold
-from recorder.rules.masks import adds_masks
+from recorder.rules.masks import SMALLEST_MASK, adds_masks
 from recorder.rules.ops import facts_of
 from recorder.rules.standing import Standing
 from recorder.tracefile.schema import Role
@@ -98,7 +98,7 @@ class Blame:
 
     def _is_intended(self, carrier: Carrier) -> bool:
         if carrier.origin is Origin.LITERAL:
-            return carrier.kind != NAN
+            return carrier.kind != NAN and (carrier.kind != LARGE or _may_be_fill(carrier.value))
         if carrier.op is None or not _is_exact_negative(carrier):
             return False
         if carrier not in self._masks:
@@ -110,6 +110,11 @@ class Blame:
         if not is_outside and lineage.zero_underflowed(self._flow.writers[op.rank], op.inputs[0]):
             return False  # a log of an underflowed 0 is no mask
         return serves_as_mask(self._flow.run.trace(op.rank), op, carrier.value, self._flow.above, exp_counts=is_outside)
+
+
+def _may_be_fill(value: Value) -> bool:
+    """Of a mask. A smaller number, such as 999 for a missing reading, is data."""
+    return value.summary is None or value.summary.peak >= SMALLEST_MASK
 
 
 def _is_computed_forward(carrier: Carrier) -> bool:

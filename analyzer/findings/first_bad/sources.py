@@ -52,6 +52,10 @@ def describe_innocent(flow: Flow, carrier: Carrier) -> Source:
     return source
 
 
+def _in_words(kind: int) -> str:
+    return "a large value" if kind == LARGE else KIND_NAMES[kind]
+
+
 def _holder(step: Step, value: Value) -> Mark | None:
     """The mark that makes its storage a parameter, a buffer or optimizer state."""
     storages = np.append(step.column("values", "storage"), -1)[step.column("marks", "value")]
@@ -60,7 +64,7 @@ def _holder(step: Step, value: Value) -> Mark | None:
 
 
 def _unmade_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
-    kind = KIND_NAMES[carrier.kind]
+    kind = _in_words(carrier.kind)
     if carrier.origin is Origin.EXPECTED:
         return Cause("expected", f"{kind} inside `recorder.expected()`")
     if carrier.origin is Origin.LITERAL and _stands_for_negative_determinant(step, carrier):
@@ -84,7 +88,7 @@ def _unmade_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
 
 
 def _outside_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
-    kind, value = KIND_NAMES[carrier.kind], carrier.value
+    kind, value = _in_words(carrier.kind), carrier.value
     holder, reader = _holder(step, value), carrier.op
     role = holder and holder.role.name.lower()
     is_copied = reader and reader.outputs and reader.operator.facts.copies and carrier.origin is Origin.OUTSIDE
@@ -138,7 +142,7 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElemen
     if carrier.origin is None and all(each.kind == carrier.kind or carrier.kind != NAN for each in carrier.upstream):
         return Cause(
             "intended-inf-in-loss",
-            "an intended inf or nan is summed into the loss or a gradient",
+            f"{'a large constant' if carrier.kind == LARGE else 'an intended inf or nan'} is summed into the loss or a gradient",
             "leave the masked elements out here, or check that no target points at one",
         )
     cause = cause_of(element)
@@ -239,7 +243,7 @@ def _lineage_lines(flow: Flow, carrier: Carrier, element: BadElement, cause: Cau
         lines += [lineage.size_origin(writers, op.inputs[place]), lineage.growth(flow.run.trace(op.rank), op, place)]
     if carrier.origin is None and (first := _first_origin(carrier)) and first.op:
         verb = "came from outside, into" if first.origin is Origin.OUTSIDE else "was made in"
-        lines.append(f"the {KIND_NAMES[first.kind]} {verb} {op_at(first.op)}")
+        lines.append(f"the {_in_words(first.kind).removeprefix('a ')} {verb} {op_at(first.op)}")
     return [line for line in lines if line]
 
 

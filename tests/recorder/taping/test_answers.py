@@ -111,13 +111,15 @@ def test_a_full_recording_lists_the_op_that_made_a_spike(path):
 def test_above_blames_a_stray_number_and_speaks_of_no_inf(options, path):
     with recorder.Recorder(path, above=100, **options):
         x, model = torch.rand(32, 4), nn.Linear(4, 1)
-        x[20, 1] = 999  # culprit
+        nn.init.ones_(model.weight)
+        x[20, 1] = 999
         optimizer = torch.optim.SGD(model.parameters(), 1e-9)
         for rows in x.split(8):
             model(rows).square().mean().backward()
             optimizer.step()
     culprit = analyse(path).culprit
-    assert "inf" not in culprit.explanation and "999" in " ".join((culprit.explanation, *culprit.evidence))
+    assert (culprit.kind, culprit.cause) == ("large", "bad-input" if options else "literal")
+    assert "a large value" in culprit.explanation and "999" in culprit.evidence[0]
 
 
 @pytest.mark.parametrize("scaled", [False, True])
