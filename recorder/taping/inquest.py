@@ -1,15 +1,17 @@
 """Decides which tapes are replayed, and says in the trace what is known of a step that no replay shows."""
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from torch.optim import Optimizer
 
-from recorder.loop.listener import plain_indices
+from recorder.loop.listener import LoadedBatch, plain_indices
 from recorder.monitor.harm import Harm
 from recorder.monitor.monitor import Monitor
+from recorder.monitor.votes import Votes
 from recorder.session import Session
 from recorder.sink import MAX_BAD_STEPS
 from recorder.taping.bisection import Bisection, Blamed, last_batch
@@ -20,6 +22,7 @@ from recorder.taping.shield import Refused
 from recorder.taping.stage import Stage
 from recorder.taping.survey import Scaling, Survey
 from recorder.taping.tape import Probe, Why
+from recorder.tracefile.messages import RecorderWarning
 from recorder.watching import explanations
 from recorder.watching.checks import NOT_OVER_NUMBERS, kind_of
 from recorder.watching.explanations import Unreproduced
@@ -43,6 +46,8 @@ class Inquest:
     def __init__(self, session: Session, monitor: Monitor, stage: Stage, replays: Replays, history: History) -> None:
         self._session, self._monitor, self._stage, self._replays = session, monitor, stage, replays
         self._history, self._caveats = history, session.gate.caveats
+        sink, patience = session.sink, session.options.rank_timeout / 4  # those that wait for a vote must outlast it
+        self._meeting = Votes(sink.rank, f"{sink.run_id}/replay", patience)
         self._pasts = Pasts(session.values)
         self._clues: set[tuple[object, ...]] = set()
         self._clue_replays = self._examined = self._spikes = 0
@@ -116,8 +121,18 @@ class Inquest:
             self._session.gate.safely(self._history.settle)
         return self._examined <= MAX_BAD_STEPS
 
-    def _record(self, survey: Survey) -> Replay:
-        replay = self._replays.record(survey)
+    def _all_ranks_come(self, survey: Survey) -> bool:
+        """To replay a model with collectives. That is risked only where the harm ends the training anyway."""
+        is_lost = survey.harm is not None and self._monitor.options.on_bad in ("continue", "raise")
+        if not (is_lost and survey.update is not None and survey.tape.talks_to_ranks) or self._meeting.is_alone:
+            return False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RecorderWarning)  # a rank whose shard is healthy does not come
+            is_unwilling = self._meeting.any(survey.tape.awaits_backward or survey.tape.is_continuation)
+        return self._meeting.in_step_with_all and not is_unwilling
+
+    def _record(self, survey: Survey, *, is_on_all_ranks: bool = False) -> Replay:
+        replay = self._replays.record(survey, is_on_all_ranks=is_on_all_ranks)
         self._has_recorded_skip |= replay.is_faithful and survey.update is None and survey.scaling is not None
         survey.was_replayed = replay.is_faithful
         if replay.is_faithful:
@@ -132,13 +147,13 @@ class Inquest:
         self._clues |= survey.clues()
         if not self._count_in():
             return survey.harm
-        replay = self._record(survey)
+        replay = self._record(survey, is_on_all_ranks=self._all_ranks_come(survey))
         is_unexplained = survey.harm is not None and replay.harm is None
         harm = survey.harm or (replay.harm if replay.is_faithful else _harm_in_loose_gradients(survey))
         self._is_ruined = harm is not None and (self._monitor.options.on_bad == "continue" or harm.role == "parameter")
         if harm is not None and (is_unexplained or not replay.is_faithful):
             self._note_unreproduced(harm, _why_unreproduced(survey, replay, harm))
-            if batch := last_batch(survey.tape, min((each.position for each in survey.non_finite()), default=1 << 62)):
+            if batch := _batch_of_first_sign(survey):
                 self._note_blame(survey.step, Blamed(batch, []))
         elif harm is not None:
             above = self._monitor.options.above or math.inf
@@ -180,6 +195,9 @@ class Inquest:
             self._note_blame(survey.step, self._bisect(survey, is_bad, math.inf if survey.scaling else limit))
 
     def _bisect(self, survey: Survey, is_bad: Callable[[Probe, float], bool], limit: float) -> Blamed | None:
+        if survey.tape.talks_to_ranks:
+            batch = _batch_of_first_sign(survey)
+            return batch and Blamed(batch, [])
         if any(entry.batches for entry in survey.tape.entries):
             with suppress(Refused, Exception):  # a batch with other rows may not suit the program
                 return self._stage.run(Bisection(self._session, self._stage, survey.tape, is_bad, limit).blame)
@@ -227,6 +245,12 @@ class Inquest:
 
 def _trainer_of(survey: Survey) -> object:
     return survey.update.optimizer if survey.update else Survey
+
+
+def _batch_of_first_sign(survey: Survey) -> LoadedBatch | None:
+    return last_batch(
+        survey.tape, min((each.position for each in survey.non_finite()), default=len(survey.tape.entries))
+    )
 
 
 def _describe(probe: Probe) -> str:

@@ -67,11 +67,11 @@ class Replays(Listener):
     def harm_met(self, news: str) -> None:
         self._replay.news.append(news)
 
-    def record(self, survey: Survey) -> Replay:
-        if reason := _why_not_alone(survey.tape):
+    def record(self, survey: Survey, *, is_on_all_ranks: bool) -> Replay:
+        if reason := _why_not(survey.tape, is_on_all_ranks):
             return Replay(refusal=reason)
         scaling = survey.scaling() if survey.scaling else None
-        return self._run(partial(self._record_tape, survey, scaling))
+        return self._run(partial(self._record_tape, survey, scaling, is_on_all_ranks))
 
     def reenact(self, step: int, optimizer: Optimizer, place: Place, counters: Counters) -> Replay:
         """An update cannot be rewound, so it is made once more on the same gradients, with its ruin set to zero."""
@@ -135,7 +135,7 @@ class Replays(Listener):
         finally:
             self._end(step, replay)
 
-    def _record_tape(self, survey: Survey, scaling: Scaling | None) -> None:
+    def _record_tape(self, survey: Survey, scaling: Scaling | None, is_on_all_ranks: bool) -> None:
         tape = survey.tape
         stored = [
             (table, key, memory_of(live)) for model in tape.models.values() for table, key, live in model.stored()
@@ -151,7 +151,7 @@ class Replays(Listener):
                     player.share_past(twin, memory)
             self._add_ending(survey, scaling, shield, player)
 
-        with self._stage.shield(clears_gradients=tape.has_backward) as shield:
+        with self._stage.shield(clears_gradients=tape.has_backward, is_on_all_ranks=is_on_all_ranks) as shield:
             player = Player(self._session, shield, tape)
             player.rewind()
             self._safely(self._note_what_models_made, tape)
@@ -225,8 +225,8 @@ class Replays(Listener):
             self._recording(step, perform, lambda: self._replay.harm is not None)
 
 
-def _why_not_alone(tape: Tape) -> str | None:
-    if any(model.talks_to_ranks for model in tape.models.values()):
+def _why_not(tape: Tape, is_on_all_ranks: bool) -> str | None:
+    if tape.talks_to_ranks and not is_on_all_ranks:
         return "its model talks to other ranks, so one rank cannot run it alone"
     if (
         tape.has_backward

@@ -36,7 +36,8 @@ class Refused(BaseException):
 class Shield:
     """A context manager for the replay's thread. It lies beneath the recorder, and sees each op too."""
 
-    def __init__(self, checkpoint: Callable[[], None], *, clears_gradients: bool) -> None:
+    def __init__(self, checkpoint: Callable[[], None], *, clears_gradients: bool, is_on_all_ranks: bool) -> None:
+        self._is_on_all_ranks = is_on_all_ranks
         self._checkpoint = checkpoint  # raises once the program has been interrupted
         self._clears_gradients = clears_gradients
         self._mode = Mode(self._handle)
@@ -130,7 +131,7 @@ class Shield:
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._checkpoint()
         operator = self._operators.get(func) or self._operators.setdefault(func, Operator(func, self._strings))
-        if operator.is_collective:
+        if operator.is_collective and not self._is_on_all_ranks:
             raise Refused(f"it talks to other ranks (`{operator.family}`), so one rank cannot run it alone")
         args = with_numbers_as_tensors(operator, args)
         with Unobserved():
@@ -147,7 +148,9 @@ class Shield:
     def _keep_targets(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if operator.reshapes_in_place and not _memories(args[:1]) & self._own_memories:
             self.keep_tensor(args[0])
-        if operator.written_names or operator.updates_statistics:
+        # FSDP gathers all weights into buffers that it frees again, and copies of them would not fit.
+        is_gathering = self._is_on_all_ranks and (operator.is_diverted or operator.key.startswith("fsdp."))
+        if (operator.written_names or operator.updates_statistics) and not is_gathering:
             given = dict(zip((argument.name for argument in operator.arguments), args, strict=False)) | kwargs
             for name, item in given.items():
                 for tensor in tensors_in(item) if operator.access(name, given) & OperandFlag.WRITTEN else ():

@@ -54,9 +54,11 @@ class Stage:
         return result
 
     @contextmanager
-    def shield(self, *, clears_gradients: bool) -> Iterator[Shield]:
+    def shield(self, *, clears_gradients: bool, is_on_all_ranks: bool = False) -> Iterator[Shield]:
         try:
-            with Shield(self._checkpoint, clears_gradients=clears_gradients) as self._shield:
+            with Shield(
+                self._checkpoint, clears_gradients=clears_gradients, is_on_all_ranks=is_on_all_ranks
+            ) as self._shield:
                 yield self._shield
         finally:
             self._shield, self._loop.scalers.update_will_follow = None, False

@@ -117,6 +117,10 @@ class Tape:
         self.is_continuation = False  # of one that had reached its bound
         self.evaluations = 0
 
+    @property
+    def talks_to_ranks(self) -> bool:
+        return any(model.talks_to_ranks for model in self.models.values())
+
     def slot_of(self, tensor: torch.Tensor) -> Slot | None:
         slot = self.slots.get(id(tensor))
         if slot is None or slot.tensor() is not tensor:

@@ -16,7 +16,8 @@ SCRIPT = f"""
 import pydoc_data.topics, sys, torch, transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(" ".join(pydoc_data.topics.topics.values()))["input_ids"]
+text = " ".join(pydoc_data.topics.topics.values())
+tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text)["input_ids"]
 rows = [{{"input_ids": tokens[at : at + 16], "reward": 1.0 + at % 7}} for at in range(0, 16 * 2 * {BAD_STEP + 4}, 16)]
 rows[int(sys.argv[1])]["reward"] = -2.0
 

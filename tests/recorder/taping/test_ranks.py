@@ -34,7 +34,9 @@ def sharded():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(Net(), mesh=init_device_mesh("cpu", (RANKS,)))
+    model, mesh = Net(), init_device_mesh("cpu", (RANKS,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 MODELS = {
@@ -83,10 +85,18 @@ def test_the_rank_the_line_and_the_sample_are_named(kind, tmp_path):
     assert "# culprit" in found.culprit.op.location.code and not found.remarks
 
 
-@pytest.mark.parametrize("kind", ["collective", "fsdp"])
-def test_a_model_that_talks_to_other_ranks_is_not_replayed_and_says_so(kind, tmp_path):
-    results, warnings = on_ranks(tmp_path, watched_and_plain(kind))
+def test_all_ranks_replay_a_sharded_model_together(tmp_path):
+    results, warnings = on_ranks(tmp_path, watched_and_plain("fsdp"))
     assert all(watched == plain for watched, plain in results) and not any(warnings)
+    found = analyse(tmp_path / "run.h5")
+    assert (found.culprit.op.rank, found.culprit.op.step) == (1, 3) and BAD_SAMPLE in found.data.indices
+    assert "# culprit" in found.culprit.op.location.code
+
+
+@pytest.mark.parametrize(("kind", "on_bad"), [("collective", "continue"), ("fsdp", "skip")])
+def test_a_model_that_talks_to_other_ranks_is_not_replayed_alone_and_says_so(kind, on_bad, tmp_path):
+    results, warnings = on_ranks(tmp_path, watched_and_plain(kind, on_bad=on_bad))
+    assert all(watched[:4] == plain[:4] for watched, plain in results) and not any(warnings)
     found = analyse(tmp_path / "run.h5")
     assert (found.verdict, found.culprit, found.harm.rank, found.harm.step) == ("bad", None, 1, 3)
     assert BAD_SAMPLE in found.data.indices
