@@ -43,7 +43,7 @@ def keep_global_generators_quickly() -> list[Restore]:
 
     That misses the one normal number that NumPy holds back, so this serves to repeat a call and not to undo one.
     """
-    source = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(source) is not np.random.MT19937:
         return keep_global_generators()
     numpy = _keep_numpy_at(ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES))

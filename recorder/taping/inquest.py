@@ -197,7 +197,7 @@ class Inquest:
     def _bisect(self, survey: Survey, is_bad: Callable[[Probe, float], bool], limit: float) -> Blamed | None:
         if survey.tape.talks_to_ranks:
             batch = _batch_of_first_sign(survey)
-            return batch and Blamed(batch, [])
+            return None if batch is None else Blamed(batch, [])
         if any(entry.batches for entry in survey.tape.entries):
             with suppress(Refused, Exception):  # a batch with other rows may not suit the program
                 return self._stage.run(Bisection(self._session, self._stage, survey.tape, is_bad, limit).blame)

@@ -140,9 +140,10 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElemen
             "record again with `eager=True` to see the op",
         )
     if carrier.origin is None and all(each.kind == carrier.kind or carrier.kind != NAN for each in carrier.upstream):
+        what = "a large constant" if carrier.kind == LARGE else "an intended inf or nan"
         return Cause(
             "intended-inf-in-loss",
-            f"{'a large constant' if carrier.kind == LARGE else 'an intended inf or nan'} is summed into the loss or a gradient",
+            f"{what} is summed into the loss or a gradient",
             "leave the masked elements out here, or check that no target points at one",
         )
     cause = cause_of(element)
