@@ -79,12 +79,13 @@ class Session:
         hooks: list[Hook] = [regions, collectives, CudaGraphs(gate, values, backlog), eagerness]
         autograd = Autograd(gate, rows, values, backlog, graph, modules, marks, stepper.steps, meetings, trained)
         optimizers = Optimizers(gate, rows, values, modules, marks)
+        self.batches = Batches(gate, rows, values)
         self.readouts = Readouts(gate, trails, meetings)
         self.window = Window(options, gate, loop, rows, values, graph, stepper, hooks)
         self.detector = HarmDetector(options, gate, loop, rows, sources, marks, meetings)
         self.breakpoint = Breakpoint(options, gate, rows, keeper)
 
-        loop.listeners += (self.window, autograd, optimizers, Batches(gate, rows, values), self.readouts, self.detector)
+        loop.listeners += (self.window, autograd, optimizers, self.batches, self.readouts, self.detector)
         meetings.subscribers += (keeper.hear, self.detector.hear)
         use_twins(gate, observer, writer, sites, values, marks, autograd)
         gate.mode.handler = observer.handle

@@ -29,6 +29,9 @@ class Caveats:
         """A remark that `first-bad` repeats, since it narrows what a clean answer means."""
         self._note("unseen", message, message)
 
+    def another_thread(self) -> None:
+        self.gap("a backward pass ran on another thread, and only the thread that started the recording is seen")
+
     def unmeasured(self, error: Exception) -> None:
         reason = _reason(error)
         self.gap(f"a tensor could not be measured in step {self._rows.step} ({reason})", once_for=reason)

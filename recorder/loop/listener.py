@@ -76,6 +76,9 @@ class Listener:
 
     def before_backward(self, backward: Backward) -> None: ...
 
+    def backward_on_another_thread(self) -> None:
+        """It is called on that thread."""
+
     def backward_raised(self, error: Exception) -> None: ...
 
     def after_backward(self, backward: Backward) -> None:

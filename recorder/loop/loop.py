@@ -85,7 +85,11 @@ class Loop:
 
     @never_compiled
     def _run_backward(self, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if not (self.owns_this_thread() or self._is_worker()) or is_tracing():
+        is_ours = self.owns_this_thread() or self._is_worker()
+        if not is_ours or is_tracing():
+            is_another_run = not is_ours and self._thread is not None and torch._C._current_graph_task_id() == -1
+            for listener in self.listeners if is_another_run else ():
+                listener.backward_on_another_thread()
             return self._run_engine(t_outputs, *args, **kwargs)
         depth, creates_graph = self.backward_depth, kwargs.get("create_graph", args[2:3] == (True,))
         backward = Backward(t_outputs, depth > 0, bool(kwargs.get("accumulate_grad")), creates_graph)

@@ -45,6 +45,9 @@ class Boxes:
         self._is_installed, patch = True, self._patches.apply
         patch(Module, "__call__", self._boxed(Module.__call__, _called_module))
         patch(_SingleLevelFunction, "apply", classmethod(self._boxed(_apply_function, lambda args: ())))
+        for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+            patch(scripted, "__call__", self._boxed(scripted.__call__, lambda args: ()))
+        patch(torch, "from_numpy", self._loose(torch.from_numpy))
         for owner in (Module, Optimizer):
             patch(owner, "zero_grad", self._on_gradients(owner.zero_grad))
         patch(GradScaler, "_unscale_grads_", self._on_gradients(GradScaler._unscale_grads_))
@@ -91,6 +94,21 @@ class Boxes:
             return None
         roots = roots_of(args)
         return None if roots is None else self._taper.open_box(func, args, kwargs, sys._getframe(2), roots)
+
+    def _loose(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function that no mode is told of."""
+        taper = self._taper
+
+        @never_compiled
+        def tape(args: tuple[Any, ...]) -> Any:
+            return taper.handle(func, args, {}, sys._getframe(2)) if taper.is_taping() else func(*args)
+
+        @wraps(func)
+        @leave_frame_to_python
+        def loose(*args: Any) -> Any:
+            return func(*args) if is_dynamo_compiling() else tape(args)
+
+        return loose
 
     def _hidden(self, func: Callable[..., Any]) -> Callable[..., Any]:
         taper = self._taper

@@ -159,6 +159,10 @@ class Lookout(Listener):
             if self.taper.is_in_box and tape.entries:
                 tape.entries[-1].runs_backward = True
 
+    def backward_on_another_thread(self) -> None:
+        if not self._session.loop.owns_this_thread():  # as it does a replay's
+            self._session.gate.safely(self._session.gate.caveats.another_thread)
+
     def after_backward(self, backward: Backward) -> None:
         """With no optimizer, the gradients may be used and cleared before the step ends."""
         if backward.has_finished and not backward.is_nested and self.steps.counts_module_calls:
@@ -220,7 +224,7 @@ class Lookout(Listener):
         tape = self._reel.tape
         leaves = tape.leaves()
         if backward.accumulates:
-            start_gradients(tape, leaves, after_this_entry=not self.taper.is_in_box)
+            start_gradients(tape, leaves)
         if not backward.creates_graph:
             self.steps.after_backward(leaves)
 

@@ -1,8 +1,11 @@
 """What a box must keep of a module and its parts. The walk through them is made again only when they have changed."""
 
+import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import chain
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +41,10 @@ class Model:
         ]
         self.talks_to_ranks = any(map(_talks_to_ranks, [*parts, *self.parameters]))
         # `functional_call` puts other tensors in the place of the parameters.
-        lent = [part._parameters for part in parts if not all(map(_is_parameter, part._parameters.values()))]
-        self._tables = _dicts([*map(vars, parts), *(part._buffers for part in parts), *lent])
+        self.lent = lent = [
+            part._parameters for part in parts if not all(map(_is_parameter, part._parameters.values()))
+        ]
+        self._tables = _dicts([*map(vars, parts), *(part._buffers for part in parts), *lent, *_settings(parts)])
         self._member_tables = _dicts(table for part in parts for table in (part._modules, part._parameters))
         self._members = _values(self._member_tables)
         self.restless: list[dict[str, Any]] = []
@@ -82,6 +87,24 @@ def changeable_in(table: dict[str, Any]) -> list[str]:
     return [key for key, item in table.items() if key not in _TORCHS_OWN and issubclass(type(item), _CHANGEABLE)]
 
 
+def _settings(parts: list[Module]) -> Iterable[dict[str, Any]]:
+    """The attributes of objects such as `args`, which the loop may change between a call and its replay."""
+    holders = (item for part in parts for item in vars(part).values() if is_plain_holder(type(item)))
+    return {id(holder): vars(holder) for holder in holders}.values()
+
+
+@lru_cache(1024)
+def is_the_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return origin_of(file) == "user" if file else kind.__module__ == "__main__"
+
+
+def is_plain_holder(kind: type) -> bool:
+    """A library's object may serve other threads, so it is neither rewound nor put back."""
+    is_own = kind.__dictoffset__ != 0 and is_the_users(kind) and not issubclass(kind, (Module, torch.Tensor, type))
+    return is_own or kind in (SimpleNamespace, Namespace)
+
+
 def _has_changed(table: dict[str, Any], kept: dict[str, Any]) -> bool:
     """But for `train` and `eval`, after which it is calm again."""
     return table.keys() != kept.keys() or any(item is not kept[key] for key, item in table.items() if key != "training")
@@ -107,11 +130,14 @@ def _talks_to_ranks(member: object) -> bool:
 
 def variables_of(function: object) -> Iterator[tuple[Any, str | None, object]]:
     """What the user's function can reach by name: a cell or its globals, the name among those, and what it holds."""
+    if isinstance(function, partial):
+        yield from ((None, None, item) for item in (function.func, *function.args, *function.keywords.values()))
     if isinstance(function, MethodType):
         yield None, None, function.__self__
         function = function.__func__
     if not isinstance(function, FunctionType) or origin_of(function.__code__.co_filename) != "user":
         return
+    yield from ((None, None, item) for item in function.__defaults__ or ())
     for cell in function.__closure__ or ():
         try:
             yield cell, None, cell.cell_contents

@@ -40,6 +40,13 @@ class Borrowed(NamedTuple):
     detached: torch.Tensor
 
 
+class Exposed(NamedTuple):
+    """A slot whose memory NumPy may have written since. The copy counts if the twin differs from it."""
+
+    slot: Slot
+    copy: torch.Tensor
+
+
 class InBatch(NamedTuple):
     batch: LoadedBatch
     item: Any
@@ -81,7 +88,7 @@ class Packer:
         if kind is dict:
             return {key: each if type(each) in ATOMS else self.pack(each, depth + 1) for key, each in item.items()}
         if kind is np.ndarray:
-            return item.copy() if item.nbytes <= _MAX_REFILLED_BYTES else item
+            return item.copy() if item.nbytes <= _MAX_REFILLED_BYTES and self._tape.undo.spend(item.nbytes) else item
         if issubclass(kind, GENERATORS):
             return Rewound(item, keep_generator(item))
         if self._holders < _MAX_HOLDERS and (parts := _parts_of(item)):
@@ -94,6 +101,8 @@ class Packer:
         packed: Any = self._tape.slot_of(tensor)
         if packed is not None:
             self._entry.reads.append(packed)
+            if packed.memory and _may_be_refilled(tensor, packed.memory()):
+                packed = Exposed(packed, self._as_it_is_now(tensor))
         else:
             packed = self._from_outside(tensor) if node_of(tensor) is None else self._borrow(tensor)
         if (loaded := self._batches.get(id(tensor))) and loaded[0]() is tensor:
@@ -111,7 +120,7 @@ class Packer:
         return self._as_it_is_now(tensor) if memory is not None and _may_be_refilled(tensor, memory) else tensor
 
     def _as_it_is_now(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in self._refilled and self._tape.undo.spend(tensor):
+        if id(tensor) not in self._refilled and self._tape.undo.spend(size_of(tensor)):
             with Unobserved():
                 self._refilled[id(tensor)] = tensor.clone()
         found: torch.Tensor = self._refilled.get(id(tensor), tensor)

@@ -16,7 +16,7 @@ from recorder.session import Session
 from recorder.stacks.stand_ins import call_under
 from recorder.taping.conditions import under
 from recorder.taping.losses import Losses
-from recorder.taping.packing import ATOMS, Borrowed, Holder, InBatch, Rewound, blank, tensors_in
+from recorder.taping.packing import ATOMS, Borrowed, Exposed, Holder, InBatch, Rewound, blank, tensors_in
 from recorder.taping.reel import start_reading
 from recorder.taping.shield import Refused, Shield, refill_table
 from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
@@ -49,6 +49,7 @@ class Player(Listener):
         self._session, self._shield, self._tape, self._edit = session, shield, tape, edit
         self._twins: dict[Slot, torch.Tensor] = {}
         self._edited: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._noted_batches: set[tuple[LoadedBatch, int]] = set()
         self._detached: dict[int, torch.Tensor] = {}
         self._probes: defaultdict[int, list[Probe]] = defaultdict(list)
         for probe in tape.probes:
@@ -135,6 +136,7 @@ class Player(Listener):
     def _call(self, entry: Entry) -> None:
         gate, box = self._session.gate, entry.box
         depth_of_program, gate.expected_depth = gate.expected_depth, entry.conditions.expected_depth
+        lent = [(table, dict(table)) for table in (box.lent if box else ())]
         try:
             call = self._prepare(entry)
             catch = _Leaks(box) if box and box.leaks else None
@@ -155,9 +157,12 @@ class Player(Listener):
                 self._adopt(slot, twin)
         finally:
             gate.expected_depth, self._shield.on_results = depth_of_program, None
+            for table, parameters in lent:
+                refill_table(table, parameters)
 
     def _prepare(self, entry: Entry) -> Callable[[], Any]:
         for table, kept, changeable in entry.box.attributes if entry.box else ():
+            self._shield.keep(table)
             refill_table(table, kept | {key: self._unpack(kept[key]) for key in changeable})
         self._shield.keep(entry.func)
         call = partial(entry.func, *self._unpack(entry.args), **self._unpack(entry.kwargs))
@@ -186,8 +191,14 @@ class Player(Listener):
             return {key: self._unpack(each) for key, each in item.items()}
         if kind is Borrowed:
             return self._twins[item.slot] if item.slot in self._twins else self._with_new_graph(item.detached)
+        if kind is Exposed:
+            return self._twins[item.slot] if _are_alike(self._twins[item.slot], item.copy) or self._edit else item.copy
         if kind is InBatch:
-            return self._with_rows_picked(item.batch, self._unpack(item.item))
+            tensor = self._unpack(item.item)
+            if (item.batch, key := id(memory_of(tensor))) not in self._noted_batches:
+                self._noted_batches.add((item.batch, key))
+                self._session.batches.after_loading(item.batch, tensor)
+            return self._with_rows_picked(item.batch, tensor)
         if kind is Holder:
             made = blank(item.kind, self._unpack(item.items))
             if item.attributes:
@@ -240,6 +251,11 @@ class _Leaks:
                 slot := self._leaks.get((node._sequence_nr() - self._first_node, tensor.output_nr))
             ):
                 yield slot, tensor
+
+
+def _are_alike(twin: torch.Tensor, copy: torch.Tensor) -> bool:
+    with Unobserved():
+        return twin.shape == copy.shape and bool(((twin == copy) | ((twin != twin) & (copy != copy))).all())
 
 
 def _made_by(entry: Entry) -> list[Slot]:

@@ -112,6 +112,7 @@ class Reel:
     def open_box(self, entry: Entry, packer: Packer, roots: Sequence[Module]) -> None:
         tape, entry.box = self.tape, Box(0)
         for model in map(self._model_of, roots):
+            entry.box.lent += model.lent
             entry.box.attributes += model.calm
             entry.box.attributes += [_pack_attributes(table, packer) for table in model.restless]
             packer.pack(model.scripted_buffers)

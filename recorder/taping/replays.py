@@ -151,7 +151,9 @@ class Replays(Listener):
                     player.share_past(twin, memory)
             self._add_ending(survey, scaling, shield, player)
 
-        with self._stage.shield(clears_gradients=tape.has_backward, is_on_all_ranks=is_on_all_ranks) as shield:
+        with self._stage.shield(
+            clears_gradients=tape.has_backward, is_on_all_ranks=is_on_all_ranks, is_optional=survey.looks_healthy
+        ) as shield:
             player = Player(self._session, shield, tape)
             player.rewind()
             self._safely(self._note_what_models_made, tape)
@@ -187,6 +189,7 @@ class Replays(Listener):
         is_faithful = True
         for probe in survey.tape.probes:
             again = numbers.get(probe, 0.0)
+            is_faithful = is_faithful and (probe in numbers or probe.why is not Why.LOSS)
             if math.isfinite(probe.number) and math.isfinite(again):
                 is_close = math.isclose(probe.number, again, rel_tol=_ROUNDING, abs_tol=1e-4)
                 if not is_close and probe.why in _COMPARED:

@@ -1,12 +1,13 @@
 """Keeps a replay from changing the live run: whatever it is about to change is kept first, and put back at its end."""
 
-import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from enum import Enum
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -19,14 +20,15 @@ from recorder.monitor.copies import Copies
 from recorder.monitor.generators import GENERATORS, keep_generator, keep_global_generators
 from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import is_built
-from recorder.stacks.sources import origin_of
-from recorder.taping.models import variables_of
+from recorder.taping.models import is_plain_holder, is_the_users, variables_of
 from recorder.taping.packing import tensors_in
 from recorder.tracefile.schema import OperandFlag
 from recorder.tracefile.strings import Strings
 
 _CONTAINERS = (list, dict, set, deque)
-_DEPTH_OF_BELONGINGS = 3
+_DEPTH_OF_BELONGINGS = 4
+_MAX_MEMBERS = 10_000  # a longer container is a dataset
+_MAX_ARRAY_BYTES = 16 << 20
 
 
 class Refused(BaseException):
@@ -36,7 +38,10 @@ class Refused(BaseException):
 class Shield:
     """A context manager for the replay's thread. It lies beneath the recorder, and sees each op too."""
 
-    def __init__(self, checkpoint: Callable[[], None], *, clears_gradients: bool, is_on_all_ranks: bool) -> None:
+    def __init__(
+        self, checkpoint: Callable[[], None], *, clears_gradients: bool, is_on_all_ranks: bool, is_optional: bool
+    ) -> None:
+        self._is_optional = is_optional  # the run is healthy for all that is known
         self._is_on_all_ranks = is_on_all_ranks
         self._checkpoint = checkpoint  # raises once the program has been interrupted
         self._clears_gradients = clears_gradients
@@ -73,6 +78,9 @@ class Shield:
                 self._restores.callback(_put_back, tensor, tensor.data, tensor.requires_grad, tensor.grad)
                 if self._clears_gradients:
                     tensor.grad = None
+                hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+            for table in filter(None, hooks):
+                self.keep(table)
 
     def keep(self, item: object, depth: int = 0) -> None:
         """A live object that the replay is about to use, and what it holds."""
@@ -89,8 +97,15 @@ class Shield:
             self._restores.callback(keep_generator(item))
         elif issubclass(kind, _CONTAINERS):
             self._keep_container(item, depth)
-        elif kind.__dictoffset__ and _is_the_users(kind):  # a library's object may serve other threads
-            self._keep_container(object.__getattribute__(item, "__dict__"), depth)
+        elif kind is np.ndarray:
+            self._keep_array(item)  # type: ignore[arg-type]
+        elif isinstance(item, type):
+            self._keep_class(item)
+        elif is_plain_holder(kind):
+            self._keep_container(vars(item), depth)
+            self.keep(kind)
+        elif self._is_optional and (issubclass(kind, Iterator) or hasattr(kind, "writerow")):
+            raise Refused(f"a module or a hook uses a `{kind.__name__}`, which a replay could not put back")
         else:
             self._keep_variables(item, depth)
 
@@ -102,9 +117,21 @@ class Shield:
     def _keep_module(self, module: Module) -> None:
         if self._is_new("module", module) and is_built(module):
             self._keep_container(vars(module), 0)
-            self._keep_variables(getattr(type(module), "forward", None), 0)
+            self.keep(type(module))
             for member in (*module.parameters(recurse=False), *module.children()):  # a script's tables are no dicts
                 self.keep(member)
+
+    def _keep_class(self, kind: type) -> None:
+        """Its own attributes, and what its methods name."""
+        for base in filter(is_the_users, kind.__mro__):
+            for name, item in vars(base).items():
+                if not (name.startswith("__") or callable(item)) and not issubclass(base, Enum):
+                    self._restores.callback(_set_if_changed, base, name, item)
+                self.keep(getattr(item, "__func__", item) if type(item) in (staticmethod, classmethod) else item)
+
+    def _keep_array(self, array: "np.ndarray[Any, Any]") -> None:
+        if array.flags.writeable and array.nbytes <= _MAX_ARRAY_BYTES:
+            self._restores.callback(np.copyto, array, array.copy())
 
     def _keep_optimizer(self, optimizer: Optimizer) -> None:
         if self._is_new("optimizer", optimizer):
@@ -116,7 +143,7 @@ class Shield:
         members = list(_members(container))
         kept = dict(dict.items(container)) if isinstance(container, dict) else members
         self._restores.callback(_refill, container, kept, members)
-        for member in members:
+        for member in members if len(members) <= _MAX_MEMBERS else ():
             self.keep(member, depth + 1)
 
     def _keep_variables(self, function: object, depth: int) -> None:
@@ -161,9 +188,9 @@ def _memories(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {memory._cdata for memory in map(memory_of, tensors) if memory is not None}
 
 
-def _is_the_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return origin_of(file) == "user" if file else kind.__module__ == "__main__"
+def _set_if_changed(kind: type, name: str, item: object) -> None:
+    if vars(kind).get(name) is not item:
+        setattr(kind, name, item)
 
 
 def _members(container: Any) -> Iterable[Any]:

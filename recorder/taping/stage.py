@@ -1,6 +1,7 @@
 """Runs a replay on a thread of its own, for a clean stack and modes, while the program waits."""
 
 import _thread
+import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -54,10 +55,15 @@ class Stage:
         return result
 
     @contextmanager
-    def shield(self, *, clears_gradients: bool, is_on_all_ranks: bool = False) -> Iterator[Shield]:
+    def shield(
+        self, *, clears_gradients: bool, is_on_all_ranks: bool = False, is_optional: bool = False
+    ) -> Iterator[Shield]:
         try:
             with Shield(
-                self._checkpoint, clears_gradients=clears_gradients, is_on_all_ranks=is_on_all_ranks
+                self._checkpoint,
+                clears_gradients=clears_gradients,
+                is_on_all_ranks=is_on_all_ranks,
+                is_optional=is_optional,
             ) as self._shield:
                 yield self._shield
         finally:
@@ -106,7 +112,12 @@ class Stage:
             patches = Patches()
             stack.callback(patches.undo)
             patches.apply(DistributedDataParallel, "forward", _forward_alone)
+            patches.apply(logging.Logger, "handle", self._muted(logging.Logger.handle))
+            stack.enter_context(torch.jit.optimized_execution(False))  # or it would count towards its optimizing
             return work()
+
+    def _muted(self, handle: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args: None if self.is_this_thread() else handle(*args)
 
 
 def _start(perform: Callable[[], None]) -> None:

@@ -57,6 +57,10 @@ class Survey:
     def total_norm(self) -> float:
         return math.hypot(*self.norms.values())
 
+    @property
+    def looks_healthy(self) -> bool:
+        return self.harm is None and self.error is None and self.are_gradients_finite
+
     def non_finite(self) -> list[Probe]:
         return [probe for probe in self.tape.probes if not math.isfinite(probe.number)]
 
@@ -66,13 +70,13 @@ class Survey:
         return found | {(entry.place,) for entry in self.tape.entries if entry.has_raised}
 
 
-def start_gradients(tape: Tape, leaves: list[torch.Tensor], *, after_this_entry: bool = False) -> None:
-    """Call inside `Unobserved`. A loose call is added to the tape only once it has returned."""
+def start_gradients(tape: Tape, leaves: list[torch.Tensor]) -> None:
+    """Call inside `Unobserved`."""
     gradients: list[Any] = [leaf.grad for leaf in leaves]
     if any(map(is_, gradients, repeat(None))):
         leaves = [leaf for leaf, gradient in zip(leaves, gradients, strict=True) if gradient is not None]
         gradients = [gradient for gradient in gradients if gradient is not None]
-    tape.gradients = Gradients(len(tape.entries) + after_this_entry, leaves, measuring.start_norms(gradients))
+    tape.gradients = Gradients(len(tape.entries), leaves, measuring.start_norms(gradients))
 
 
 def survey(

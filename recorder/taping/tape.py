@@ -39,6 +39,7 @@ class Box:
     first_node: int  # the numbers of the autograd nodes that it made
     end_node: float = float("inf")
     attributes: list[Attributes] = field(default_factory=list)
+    lent: list[dict[str, Any]] = field(default_factory=list)  # parameters that were replaced for this call alone
     leaks: dict[tuple[int, int], Slot] = field(default_factory=dict)  # left by a hook or an attribute: node and output
 
 

@@ -55,7 +55,7 @@ class Taper:
         self._caught = caught
         self._testing_frames: list[FrameType] = []  # of the last call, if that took an answer out of torch
         self._gate, self.reel, self._steps, self._check = gate, reel, steps, check
-        self._mode = TapeMode(self._handle)
+        self._mode = TapeMode(self.handle)
         self.places = places
         self._thread: int | None = None
         self.is_in_box = False
@@ -197,7 +197,7 @@ class Taper:
             self.reel.probe_operands(why, entry, packer)
         self.reel.add(entry, packer)
 
-    def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         nature = _nature_of(func)
         if nature.is_ignored or self._thread is None:
             return func(*args, **kwargs)
@@ -275,7 +275,9 @@ class Taper:
             self.reel.tape.undo.keep_attribute(args[0], nature.sets)
         entry, packer = self.reel.begin(nature.replayed, args, kwargs, place, frame)
         entry.generators = keep_torch_generators() if nature.may_be_random else ()
-        entry.runs_backward = nature.is_backward
+        if nature.is_backward:  # at once, since an optimizer may run inside it
+            entry.runs_backward = True
+            self.reel.add(entry, packer)
         return entry, packer
 
     def _keep_targets(self, nature: Nature, targets: list[torch.Tensor], place: Place) -> bool:
@@ -304,7 +306,8 @@ class Taper:
         gives_answer = nature.reads_elements and not all(map(has_numbers, outputs))
         if nature.reads_out or nature.chooses or gives_answer or error:
             reel.probe_operands(Why.MET, entry, packer)
-        reel.add(entry, packer)
+        if not nature.is_backward:
+            reel.add(entry, packer)
         is_unwritten = nature.allocates or any(not slot.is_checked for slot in entry.reads[:1] if nature.writes)
         reel.add_outputs(entry, outputs, are_checked=not (is_unwritten or nature.gets))
         if nature.moves_batch and entry.batches:

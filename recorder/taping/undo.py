@@ -25,7 +25,7 @@ class UndoLog:
         """Those that fit, from the smallest."""
         chosen = []
         for tensor in sorted((tensor for tensor in tensors if id(tensor) not in self._kept), key=size_of):
-            if self.spend(tensor):
+            if self.spend(size_of(tensor)):
                 self._kept.add(id(tensor))
                 chosen.append(tensor)
         if chosen:
@@ -36,8 +36,8 @@ class UndoLog:
         self._room -= size_of(tensor) if name == "data" else 0
         self.steps.append(((tensor,), partial(setattr, tensor, name, getattr(tensor, name))))
 
-    def spend(self, tensor: torch.Tensor) -> bool:
+    def spend(self, size: int) -> bool:
         """Takes the room for a copy, if it is there."""
-        fits = (size := size_of(tensor)) <= self._room
+        fits = size <= self._room
         self._room -= size * fits
         return fits

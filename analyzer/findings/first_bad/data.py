@@ -30,7 +30,10 @@ def data_of(trace: Trace, harm: Harm, path: list[Carrier]) -> Data:
     if culprit.phase == "optimizer":
         return Data()
     step = trace.step(culprit.step)
-    found = data_of_watched(trace, harm) if trace.options.get("watch") else _by_rows(trace, step, path)
+    found = data_of_watched(trace, harm)
+    if not found.samples:
+        by_rows = _by_rows(trace, step, path)
+        found = by_rows if by_rows.batch is not None or harm.met or culprit.step != harm.step else found
     return replace(found, micro_batch=_micro_batch(step, culprit) if culprit.step == harm.step else None)
 
 
@@ -73,7 +76,9 @@ class _Rows:
     """For each value, the batch that it came from, and whether its first dimension still runs through the samples."""
 
     def __init__(self, batches: list[dict[str, Any]]) -> None:
-        self._loaded = {storage: batch for batch in batches for storage in batch["storages"]}
+        first: dict[object, dict[str, Any]] = {}  # a replay notes a batch once for each of its tensors
+        same = [first.setdefault((*_order(batch), *batch["indices"]), batch) for batch in batches]
+        self._loaded = {storage: one for batch, one in zip(batches, same, strict=True) for storage in batch["storages"]}
         self._values: dict[tuple[object, ...], tuple[dict[str, Any], bool]] = {}
         self._storages: dict[int, dict[str, Any]] = {}
 

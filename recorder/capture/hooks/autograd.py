@@ -61,6 +61,10 @@ class Autograd(Listener):
             self._counters[backward] = {thread: ops.last_counter for thread, ops in self._graph.forward_ops.items()}
             self._gate.safely(self._enter, backward)
 
+    def backward_on_another_thread(self) -> None:
+        if self._gate.is_recording:
+            self._gate.safely(self._gate.caveats.another_thread)
+
     def backward_raised(self, error: Exception) -> None:
         """Such as anomaly mode's, which the program may catch."""
         if self._counters:

@@ -1,11 +1,16 @@
 """A replay leaves the run as it would have been. Each program has a nan metric, so that a healthy step is replayed."""
 
 import copy
+import functools
 import gc
+import itertools
+import logging
 import random
 import signal
+import sys
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +65,37 @@ def hooks_collect_and_count():
 
     model[0].register_forward_hook(hook)
     return train(model), seen, by_name, count, CALLS
+
+
+@program
+def hooks_keep_state_in_a_namespace_an_array_and_a_table():
+    model, stats, counts, averages = net(), SimpleNamespace(calls=0), np.zeros(1), {}
+
+    def count(module, args, out):
+        stats.calls += 1
+        counts[:] += 1
+        logging.getLogger("hook").warning("called")
+
+    def smooth(name, gradient):
+        averages[name] = 0.9 * averages.get(name, 0) + gradient
+        return averages[name]
+
+    logging.getLogger("hook").handlers[:] = [logging.StreamHandler(sys.stdout)]
+    model[0].register_forward_hook(count)
+    model[0].weight.register_hook(functools.partial(smooth, "weight"))
+    return train(model), stats, counts.tolist()
+
+
+@program
+def a_class_counts_its_calls():
+    class WarmsUp(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            WarmsUp.calls += 1
+            return super().forward(x) * WarmsUp.calls
+
+    return train(WarmsUp(4, 1))
 
 
 class Meter:
@@ -193,6 +229,16 @@ def test_a_bad_step_that_is_continued_is_the_unwatched_one(scaled, fused, path):
     found = analyse(path)
     assert (found.culprit.op.step, found.data.micro_batch, found.gaps) == (5, 1, ())
     assert "# culprit" in found.culprit.op.location.code
+
+
+def test_a_healthy_step_that_would_advance_an_iterator_is_not_replayed(path):
+    model = net()
+    model.counter = itertools.count()
+    model.register_forward_hook(lambda module, args, out: out * next(module.counter))
+    with recorder.Recorder(path, watch=True):
+        train(model)
+    assert next(model.counter) == 4
+    assert "uses a `count`" in analyse(path).gaps[0]
 
 
 def test_compiled_code_is_compiled_as_often_as_unwatched(path):
