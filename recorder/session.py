@@ -15,10 +15,13 @@ from recorder.capture.hooks.autograd import Autograd
 from recorder.capture.hooks.batches import Batches
 from recorder.capture.hooks.collectives import Collectives
 from recorder.capture.hooks.cuda_graphs import CudaGraphs
+from recorder.capture.hooks.foreign import Foreign
+from recorder.capture.hooks.foreign_call import Ledger
 from recorder.capture.hooks.observer import Observer
 from recorder.capture.hooks.optimizers import Optimizers
 from recorder.capture.hooks.readouts import Readouts
 from recorder.capture.hooks.regions import Regions
+from recorder.capture.hooks.reruns import Reruns
 from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.graph import Graph
 from recorder.capture.ledger.modules import Modules
@@ -75,8 +78,10 @@ class Session:
 
         collectives = Collectives(gate, rows, values, stepper.steps, writer)
         observer = Observer(gate, strings, writer, collectives)
-        regions = Regions(gate, rows, values, backlog, sources, writer, observer, collectives)
-        hooks: list[Hook] = [regions, collectives, CudaGraphs(gate, values, backlog), eagerness]
+        reruns = Reruns(gate, options, lambda: sink.path)
+        regions = Regions(gate, rows, values, backlog, sources, writer, observer, collectives, reruns)
+        foreign = Foreign(gate, observer, Ledger(strings, values, backlog, writer, options.tensor_budget))
+        hooks: list[Hook] = [regions, foreign, collectives, CudaGraphs(gate, values, backlog), eagerness]
         autograd = Autograd(gate, rows, values, backlog, graph, modules, marks, stepper.steps, meetings, trained)
         optimizers = Optimizers(gate, rows, values, modules, marks)
         self.batches = Batches(gate, rows, values)

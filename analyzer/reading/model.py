@@ -199,6 +199,11 @@ class Op:
         return own_frame(self.stack)
 
     @property
+    def is_rerun(self) -> bool:
+        """Whether it is from a compiled region's graph that was run again, and so no part of the run itself."""
+        return OpFlag.RERUN in self.flags
+
+    @property
     def library_location(self) -> Frame | None:
         """The line inside a library that ran the op, if the user's own line only called that library."""
         return library_frame(self.stack)

@@ -113,7 +113,7 @@ def to_lines(finding: FirstBad, trace: str, *, show_stack: bool = False, show_al
             yield labelled("help", source.remedy)
         rank = f" --rank {source.op.rank}" if finding.world_size > 1 else ""
         yield labelled("next", f"nananalyze show {trace} {source.op.id}{rank}")
-        if source.cause not in (*_NOT_BORN_HERE, "compiled-region"):
+        if source.cause not in (*_NOT_BORN_HERE, "compiled-region", "compiled-only", "foreign-kernel"):
             yield text(f"      nananalyze replay {trace}")
 
 

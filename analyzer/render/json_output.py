@@ -54,6 +54,7 @@ def op_json(op: Op) -> dict[str, Any]:
         "rank": op.rank,
         "module": op.module,
         "phase": op.phase,
+        "rerun": op.is_rerun,
         "location": frame_json(op.location),
         "stack": [frame_json(frame) for frame in op.stack],
         "inputs": [value_json(value) for value in op.inputs],

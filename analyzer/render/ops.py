@@ -37,7 +37,7 @@ def to_lines(log: OpLog, limit: int | None = None) -> Iterator[Text]:
 
 
 def _row(op: Op) -> tuple[str, ...]:
-    name = op.operator.short_name + (f" in {op.node}" if op.node else "")
+    name = op.operator.short_name + (f" in {op.node}" if op.node else "") + " (re-run)" * op.is_rerun
     start = (op.id, op.phase, name, op.module or "", place(op.location) if op.location else "")
     if not op.outputs:
         return (*start, "", "")

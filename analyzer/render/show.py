@@ -73,6 +73,8 @@ def to_lines(details: OpDetails) -> Iterator[Text]:
     yield fact(", ".join(f"{name}={argument_text(item)}" for name, item in op.arguments.items()) or "no arguments")
     if details.forward_op:
         yield fact(f"its forward op is {_reference(details.forward_op)}")
+    if op.is_rerun:
+        yield fact("it is from a compiled region's graph, which was run again op by op")
     if op.flags & OpFlag.RAISED:
         yield fact("it raised an exception")
     yield from (fact(_witness(witness)) for witness in details.witnesses)

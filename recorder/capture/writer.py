@@ -26,7 +26,7 @@ from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved, is_tracing
 from recorder.loop.loop import Loop
 from recorder.stacks.sites import Sites
-from recorder.tracefile.schema import NO_ROW, NO_TEXT, OperandFlag, OpFlag, Phase
+from recorder.tracefile.schema import NO_ROW, NO_TEXT, OperandFlag, OpFlag, Phase, ValueFlag
 
 OPS_PER_FLUSH = 4096  # what a kill can cost of a long step
 _LONGEST_LITERAL = 4096
@@ -74,6 +74,8 @@ class OpWriter:
         if site.module_depth is not None:
             call.module_id = self._modules.name_in(sys._getframe(_CALLER_DEPTH + site.module_depth), site)
 
+        if operator.is_custom and form.written:
+            call.form = form = form.without_reading(self._unwritten(call.tensors, form.written))
         read = self._values.read
         call.inputs = [read(each, access & _READ != 0) for each, access in zip(call.tensors, form.access, strict=True)]
         call.originals = self._evidence.copy_originals(call) if form.written else None
@@ -110,6 +112,10 @@ class OpWriter:
         call.outputs, call.results, call.lanes, call.index = [], [], [], self._rows.op_count
         self._write_row(call, b"", _RAISED)
         self._trails.follow_refusal(call)
+
+    def _unwritten(self, tensors: list[torch.Tensor], places: list[int]) -> tuple[int, ...]:
+        """A custom op's schema cannot say that an argument only takes a result, but fresh memory shows it."""
+        return tuple(place for place in places if self._values.storage_of(tensors[place]).flags & ValueFlag.UNWRITTEN)
 
     def _declare_outputs(self, call: Call, result: Any) -> list[Output]:
         values, operator = self._values, call.operator

@@ -8,7 +8,8 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from recorder.integrations.driving import Driver
-from recorder.stacks.variables import frames_from, locals_of
+from recorder.stacks.frames import locals_of
+from recorder.stacks.variables import frames_from
 from recorder.tracefile.messages import warn
 
 if TYPE_CHECKING:

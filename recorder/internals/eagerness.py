@@ -18,7 +18,8 @@ def is_compile_wrapper(code: CodeType) -> bool:
 
 
 class Eagerness:
-    def __init__(self, is_requested: bool) -> None:
+    def __init__(self, is_requested: bool, stance: str = "force_eager") -> None:
+        self._stance = stance if COMPILED_CODE_SURVIVES_MODES else "force_eager"
         self._is_needed = is_requested or not COMPILED_CODE_SURVIVES_MODES
         self._owes_warning = self._is_needed and not is_requested
         self._earlier_stance: Any = None
@@ -26,7 +27,7 @@ class Eagerness:
     def install(self) -> None:
         if self._is_needed:
             self._earlier_stance = import_module("torch._dynamo.eval_frame")._stance
-            torch.compiler.set_stance("force_eager")
+            torch.compiler.set_stance(self._stance)
 
     def remove(self) -> None:
         if self._earlier_stance is not None:

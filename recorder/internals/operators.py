@@ -16,9 +16,10 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 class Operator:
     def __init__(self, func: Any, strings: Strings) -> None:
+        """A name as `func` stands for work that passes no dispatcher. It writes only its argument `mutated`."""
         self.func = func
         schema = func._schema if isinstance(func, torch._ops.OpOverload) else None
-        self.name = str(func) if schema else f"higher_order.{func.name()}"
+        self.name = str(func) if schema or isinstance(func, str) else f"higher_order.{func.name()}"
         namespace, base = self.name.split(".")[:2]
         self.is_foreach = base.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
         self.key = key = ops.key_of(self.name)
@@ -27,8 +28,10 @@ class Operator:
         self.arguments: list[Any] = list(schema.arguments) if schema else []
         tags = func.tags if schema else ()
         declared_writes = {a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write}
+        declared_writes |= {"mutated"} if isinstance(func, str) else set()
         self.reshapes_in_place = reshapes_in_place = torch.Tag.inplace_view in tags
 
+        self.is_custom = schema is not None and namespace not in ("aten", "prims") and not facts.collective
         self.is_ignored = namespace in ("profiler", "prim")
         self.is_collective = facts.collective
         self.is_diverted = self.is_collective or self.name == "fsdp.all_gather_copy_in.default"  # to `Collectives`
@@ -43,7 +46,7 @@ class Operator:
         self.moves = facts.moves
         elementwise_list = base.startswith("_foreach_") and not facts.reduces
         self.is_pointwise = torch.Tag.pointwise in tags or elementwise_list or facts.pointwise
-        self.growth = Growth.NEVER if facts.moves or facts.overwrites_self else facts.growth
+        self.growth = Growth.NEVER if facts.moves or facts.overwrites_self or isinstance(func, str) else facts.growth
         self.written_names = set() if reshapes_in_place else declared_writes
         self.updates_statistics = facts.updates_statistics
         self.only_reads_out = key in ("aten.local_scalar_dense", "aten.detach")

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recorder.stacks.frames import locals_of
 from recorder.stacks.stand_ins import position_of
-from recorder.stacks.variables import locals_of
 
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _LOADS_OF_GLOBALS = ("LOAD_NAME", "LOAD_GLOBAL")

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from recorder.stacks.variables import frames_from, locals_of, user_variables
+from recorder.stacks.frames import locals_of
+from recorder.stacks.variables import frames_from, user_variables
 from recorder.tracefile.schema import Role
 
 _WRAPPER_PARTS = re.compile(r"(?:^|(?<=\.))_(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)(?:\.|$)")

@@ -6,8 +6,10 @@ from types import CodeType, FrameType
 from torch import Tensor
 from torch.nn import Module
 
+from recorder.stacks.frames import locals_of
+from recorder.stacks.graphs import RERUNS, traced_lines
 from recorder.stacks.sources import Sources, origin_of, within_torch
-from recorder.stacks.variables import frames_from, locals_of
+from recorder.stacks.variables import frames_from
 from recorder.tracefile.schema import OpFlag, Phase
 
 _MAX_SITES = 50_000
@@ -40,13 +42,18 @@ class Site:
         self.phase = int(phase_of(self.codes))
         scales = any(_is_scaler(code) and code.co_name in _SCALES_LOSS for code in self.codes)
         self.flags = int(OpFlag.SCALES_LOSS) if scales else 0
+        self.flags |= int(OpFlag.RERUN) if not RERUNS.isdisjoint(self.codes) else 0
         engine = (depth for depth, code in enumerate(self.codes) if PHASE_MARKERS.get(code) is Phase.BACKWARD)
         inner = frames[: next(engine, len(frames))]
-        is_own = any(origin_of(frame.f_code.co_filename) in ("user", "library") for frame in inner)
+        is_own = any(_is_the_programs(frame) for frame in inner)
         self.own_flags = int(OpFlag.OWN_STACK) if is_own else 0
         self.module_depth = None if self.phase == Phase.OPTIMIZER else module_depth(inner)
         calls = [depth for depth, code in enumerate(self.codes) if code is _MODULE_CALL]
         self.outermost_call_depth = calls[-1] if calls and self.phase == Phase.FORWARD else None
+
+
+def _is_the_programs(frame: FrameType) -> bool:
+    return origin_of(frame.f_code.co_filename) in ("user", "library") or bool(traced_lines(frame, frame.f_lineno))
 
 
 def _is_scaler(code: CodeType) -> bool:
@@ -72,8 +79,15 @@ def _phases(codes: list[CodeType]) -> Iterator[Phase]:
 def module_depth(frames: list[FrameType]) -> int | None:
     """The frame to ask for the op's module: its `_call_impl` if it was called, since that is cheaper to read."""
     owners = [locals_of(frame).get("self") if frame.f_code.co_varnames[:1] == ("self",) else None for frame in frames]
+    generated: list[object] = []  # a compiler's graph is a module too, but none that the user knows
     for depth, owner in enumerate(owners):
-        if issubclass(type(owner), Module) and not _is_building(owner, owners, frames):
+        is_graph = bool(traced_lines(frames[depth], frames[depth].f_lineno))
+        generated += [owner] * is_graph
+        if (
+            issubclass(type(owner), Module)
+            and not any(owner is each for each in generated)
+            and not _is_building(owner, owners, frames)
+        ):
             calls = (outer for outer in range(depth, len(frames)) if frames[outer].f_code is _MODULE_CALL)
             call = next(calls, None)
             return call if call is not None and owners[call] is owner else depth

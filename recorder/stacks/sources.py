@@ -4,7 +4,7 @@ import json
 import linecache
 import os
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from recorder.stacks.graphs import RERUNS, Line, is_rewritten, traced_lines
 from recorder.tracefile.strings import Strings, to_json
 
 _MAX_FILE_CHARACTERS = 1 << 20
@@ -22,7 +23,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _RECORDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _COMMAND = os.path.join(os.path.dirname(os.path.dirname(_RECORDER)), "nananalyze", "__")  # `__init__` and `__main__`
 _STANDARD_LIBRARY = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
-_GENERATED_BY_TORCH = ("<eval_with_key>", "torchinductor_")
+_GENERATED_BY_TORCH = ("<eval_with_key>", "torchinductor_", "<compiled graph>")
 
 WriteNote = Callable[[str, dict[str, Any], bytes], None]
 
@@ -54,18 +55,18 @@ class Sources:
         self._keep_source = keep_source
         self._lines: dict[str, list[str]] = {}
         self._whole_files: set[str] = set()
-        self._frame_ids: dict[tuple[str, int, str], int] = {}
+        self._frame_ids: dict[Line, int] = {}
         self._lines_of_stacks: dict[int, tuple[int, int]] = {}
 
     def stack_id(self, frames: list[tuple[FrameType, int]]) -> int:
         """`frames` are outermost first, each with its line."""
-        shown = [(frame, line) for frame, line in frames if origin_of(frame.f_code.co_filename) != "recorder"]
-        ids = [self._frame_id(frame, line or 0) for frame, line in shown]
+        shown = [(line, frame) for line, frame in _lines_of(frames) if origin_of(line.file) != "recorder"]
+        ids = [self._frame_id(line, frame) for line, frame in shown]
         stack = self._strings.id_of(to_json(ids))
         if stack not in self._lines_of_stacks:
             if len(self._lines_of_stacks) > _MAX_STACKS:
                 self._lines_of_stacks.clear()
-            origins = [origin_of(frame.f_code.co_filename) for frame, _ in shown]
+            origins = [origin_of(line.file) for line, _ in shown]
             innermost = [_last(ids, origins, wanted) for wanted in (("user", "library"), ("user",))]
             self._lines_of_stacks[stack] = (innermost[0], innermost[1] or innermost[0])
         return stack
@@ -84,11 +85,10 @@ class Sources:
         file, line = json.loads(frame)[:2] if frame else ("an unknown file", 0)
         return f"{os.path.basename(file)}:{line}"
 
-    def _frame_id(self, frame: FrameType, line: int) -> int:
-        code = frame.f_code
-        key = file, _, function = code.co_filename, line, getattr(code, "co_qualname", code.co_name)
+    def _frame_id(self, key: Line, frame: FrameType | None) -> int:
+        file, line, function = key
         if key not in self._frame_ids:
-            lines = self._read(file, frame.f_globals) if self._keep_source else []
+            lines = self._read(file, frame.f_globals if frame else {}) if self._keep_source else []
             text = lines[line - 1].strip()[:_MAX_LINE_CHARACTERS] if 0 < line <= len(lines) else ""
             if text:
                 self._keep(file, lines, line)
@@ -110,6 +110,18 @@ class Sources:
             first, last = 1, len(lines)
         text = "".join(lines[first - 1 : last]).removesuffix("\n")[:_MAX_FILE_CHARACTERS]
         self._write_note("source", {"file": file, "first_line": first}, text.encode("utf-8", "replace"))
+
+
+def _lines_of(frames: list[tuple[FrameType, int]]) -> Iterator[tuple[Line, FrameType | None]]:
+    """Where a graph knows the user's lines, they take the place of the frames that Dynamo has rewritten."""
+    traced = [traced_lines(frame, number or 0) for frame, number in frames]
+    has_own_lines = any(traced) or any(frame.f_code in RERUNS for frame, _ in frames)
+    for (frame, number), lines in zip(frames, traced, strict=True):
+        code = frame.f_code
+        if lines:
+            yield from ((line, None) for line in lines)
+        elif not (has_own_lines and is_rewritten(code)):
+            yield Line(code.co_filename, number or 0, getattr(code, "co_qualname", code.co_name)), frame
 
 
 def _last(ids: list[int], origins: list[str], wanted: tuple[str, ...]) -> int:

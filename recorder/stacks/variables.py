@@ -7,11 +7,10 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from recorder.stacks import stand_ins
+from recorder.stacks.frames import locals_of
 from recorder.stacks.sources import origin_of
 
 _MAX_ITEMS = 200  # of one container
-_LOCALS_ARE_A_SNAPSHOT = sys.version_info < (3, 13)
-_CO_OPTIMIZED = 1
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -23,18 +22,6 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 def program_frames() -> list[FrameType]:
     """The running frames, innermost first, less the recorder's own."""
     return [frame for frame in frames_from(sys._getframe()) if origin_of(frame.f_code.co_filename) != "recorder"]
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    """A copy of the frame's locals that leaves nothing behind in the frame."""
-    snapshot = frame.f_locals
-    found = dict(snapshot)
-    # The frame's own snapshot would keep deleted tensors alive. Empty it, unless the program holds it as `locals()`.
-    held_by_program = sys.getrefcount(snapshot) > 3
-    if _LOCALS_ARE_A_SNAPSHOT and frame.f_code.co_flags & _CO_OPTIMIZED and not held_by_program and not frame.f_trace:
-        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
-            snapshot.pop(name, None)
-    return found
 
 
 def user_variables() -> Iterator[tuple[str, Any]]:

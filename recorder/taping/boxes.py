@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from recorder.internals.eagerness import is_compile_wrapper
+from recorder.internals.functions import present_apply
 from recorder.internals.late_import import WhenImported
 from recorder.internals.patches import Patches
 from recorder.internals.private import leave_frame_to_python, never_compiled
@@ -44,7 +45,7 @@ class Boxes:
     def install(self) -> None:
         self._is_installed, patch = True, self._patches.apply
         patch(Module, "__call__", self._boxed(Module.__call__, _called_module))
-        patch(_SingleLevelFunction, "apply", classmethod(self._boxed(_apply_function, lambda args: ())))
+        patch(_SingleLevelFunction, "apply", classmethod(self._boxed(present_apply(), lambda args: (), _apply_again)))
         for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
             patch(scripted, "__call__", self._boxed(scripted.__call__, lambda args: ()))
         patch(torch, "from_numpy", self._loose(torch.from_numpy))
@@ -69,13 +70,15 @@ class Boxes:
             if cell := _cell_of(self._compiled.pop()()):
                 cell.cell_contents = cell.cell_contents.__wrapped__
 
-    def _boxed(self, func: Callable[..., Any], roots_of: Roots) -> Callable[..., Any]:
-        taper, open_box = self._taper, self._open
+    def _boxed(
+        self, func: Callable[..., Any], roots_of: Roots, replayed: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        taper, open_box, replayed = self._taper, self._open, replayed or func
 
         @wraps(func)
         @leave_frame_to_python
         def box(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or taper.is_in_box or not (opening := open_box(func, args, kwargs, roots_of)):
+            if is_dynamo_compiling() or taper.is_in_box or not (opening := open_box(replayed, args, kwargs, roots_of)):
                 return func(*args, **kwargs)
             try:
                 result = func(*args, **kwargs)
@@ -179,7 +182,8 @@ class Boxes:
     def _box_compiled(self, wrapper: object) -> None:
         if self._is_installed and (cell := _cell_of(wrapper)):
             function = cell.cell_contents
-            cell.cell_contents = self._boxed(function, partial(_modules_reached, function))
+            replayed = partial(_call_compiled, weakref.ref(wrapper), function)
+            cell.cell_contents = self._boxed(function, partial(_modules_reached, function), replayed)
             self._compiled = [*(each for each in self._compiled if each() is not None), weakref.ref(wrapper)]
 
 
@@ -190,8 +194,13 @@ def _cell_of(wrapper: object) -> CellType | None:
     return dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)).get("fn")
 
 
-def _apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+def _call_compiled(wrapper: "weakref.ref[Any]", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return (wrapper() or function)(*args, **kwargs)
+
+
+def _apply_again(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """Through the recorder's own patch, which is on only in a replay."""
+    return present_apply()(kind, *args, **kwargs)
 
 
 def _called_module(args: tuple[Any, ...]) -> Sequence[Module] | None:

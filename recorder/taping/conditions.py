@@ -28,13 +28,14 @@ def present_conditions(expected_depth: int) -> Conditions:
 
 
 @contextmanager
-def under(conditions: Conditions) -> Iterator[None]:
+def under(conditions: Conditions, *, stays_compiled: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if conditions.is_inference:
             stack.enter_context(torch.inference_mode())
         stack.enter_context(torch.set_grad_enabled(conditions.has_grad))
-        for device, dtype in conditions.autocasts:  # the cache may hold casts that belong to the live graph
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        # The cache may hold casts that belong to the live graph, but Dynamo guards on its being on.
+        for device, dtype in conditions.autocasts:
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=stays_compiled))
         for mode in conditions.default_devices:
             _C._push_on_torch_function_stack(mode)
             stack.callback(_C._pop_torch_function_stack)

@@ -121,10 +121,14 @@ class Inquest:
             self._session.gate.safely(self._history.settle)
         return self._examined <= MAX_BAD_STEPS
 
+    def _is_lost(self, survey: Survey) -> bool:
+        """Whether the harm ends the training anyway. Only then may a replay run collectives or compiled kernels."""
+        return survey.harm is not None and self._monitor.options.on_bad in ("continue", "raise")
+
     def _all_ranks_come(self, survey: Survey) -> bool:
-        """To replay a model with collectives. That is risked only where the harm ends the training anyway."""
-        is_lost = survey.harm is not None and self._monitor.options.on_bad in ("continue", "raise")
-        if not (is_lost and survey.update is not None and survey.tape.talks_to_ranks) or self._meeting.is_alone:
+        """To replay a model with collectives."""
+        is_wanted = self._is_lost(survey) and survey.update is not None and survey.tape.talks_to_ranks
+        if not is_wanted or self._meeting.is_alone:
             return False
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RecorderWarning)  # a rank whose shard is healthy does not come
@@ -133,6 +137,10 @@ class Inquest:
 
     def _record(self, survey: Survey, *, is_on_all_ranks: bool = False) -> Replay:
         replay = self._replays.record(survey, is_on_all_ranks=is_on_all_ranks)
+        went_otherwise = not (replay.is_faithful or replay.refusal or is_on_all_ranks)
+        if went_otherwise and self._is_lost(survey) and explanations.has_compiled_code():
+            again = self._replays.record(survey, is_on_all_ranks=False, stays_compiled=True)
+            replay = again if again.is_faithful else replay
         self._has_recorded_skip |= replay.is_faithful and survey.update is None and survey.scaling is not None
         survey.was_replayed = replay.is_faithful
         if replay.is_faithful:

@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from recorder.capture.fastpath.twins import still_hold
-from recorder.monitor.generators import GENERATORS
+from recorder.internals.generators import GENERATORS
 from recorder.stacks.modules import is_built
 from recorder.stacks.sources import origin_of
 

@@ -14,10 +14,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from recorder.internals.generators import GENERATORS, Restore, keep_generator
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import memory_of, node_of
 from recorder.loop.listener import LoadedBatch
-from recorder.monitor.generators import GENERATORS, Restore, keep_generator
 from recorder.taping.tape import Entry, Slot, Tape
 from recorder.taping.undo import size_of
 

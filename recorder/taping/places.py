@@ -6,10 +6,11 @@ from types import FrameType, FunctionType
 
 from torch.overrides import handle_torch_function
 
+from recorder.stacks.frames import locals_of
 from recorder.stacks.sites import PHASE_MARKERS, module_depth, phase_of
 from recorder.stacks.sources import origin_of
 from recorder.stacks.stand_ins import Position, stand_in
-from recorder.stacks.variables import frames_from, locals_of
+from recorder.stacks.variables import frames_from
 from recorder.tracefile.schema import Phase
 
 _MAX_PLACES = 50_000

@@ -45,7 +45,10 @@ class _ReachedUpdate(BaseException):
 
 
 class Player(Listener):
-    def __init__(self, session: Session, shield: Shield, tape: Tape, edit: Rows | None = None) -> None:
+    def __init__(
+        self, session: Session, shield: Shield, tape: Tape, edit: Rows | None = None, *, stays_compiled: bool = False
+    ) -> None:
+        self._stays_compiled = stays_compiled
         self._session, self._shield, self._tape, self._edit = session, shield, tape, edit
         self._twins: dict[Slot, torch.Tensor] = {}
         self._edited: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -141,7 +144,7 @@ class Player(Listener):
             call = self._prepare(entry)
             catch = _Leaks(box) if box and box.leaks else None
             self._shield.on_results = catch.notice if catch else None
-            with under(entry.conditions):
+            with under(entry.conditions, stays_compiled=self._stays_compiled):
                 result = call_under(entry.place.stand_ins, entry.owner, call)
         except _ReachedUpdate:
             self.reached_update = True

@@ -10,10 +10,10 @@ import torch
 from torch.nn import Module
 
 from recorder.capture.gate import Gate
+from recorder.internals.generators import keep_global_generators_quickly
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.loop.listener import LoadedBatch
-from recorder.monitor.generators import keep_global_generators_quickly
 from recorder.taping.conditions import present_conditions
 from recorder.taping.models import Attributes, Model, changeable_in
 from recorder.taping.packing import Batches, Packer, tensors_in

@@ -67,11 +67,11 @@ class Replays(Listener):
     def harm_met(self, news: str) -> None:
         self._replay.news.append(news)
 
-    def record(self, survey: Survey, *, is_on_all_ranks: bool) -> Replay:
+    def record(self, survey: Survey, *, is_on_all_ranks: bool, stays_compiled: bool = False) -> Replay:
         if reason := _why_not(survey.tape, is_on_all_ranks):
             return Replay(refusal=reason)
         scaling = survey.scaling() if survey.scaling else None
-        return self._run(partial(self._record_tape, survey, scaling, is_on_all_ranks))
+        return self._run(partial(self._record_tape, survey, scaling, is_on_all_ranks), stays_compiled)
 
     def reenact(self, step: int, optimizer: Optimizer, place: Place, counters: Counters) -> Replay:
         """An update cannot be rewound, so it is made once more on the same gradients, with its ruin set to zero."""
@@ -90,10 +90,10 @@ class Replays(Listener):
             self._open_step = None
             self._safely(self._session.stepper.end_step)
 
-    def _run(self, work: Callable[[], None]) -> Replay:
+    def _run(self, work: Callable[[], None], stays_compiled: bool = False) -> Replay:
         replay = self._replay = Replay()
         try:
-            self._stage.run(work)
+            self._stage.run(work, stays_compiled=stays_compiled)
         except Refused as refusal:
             replay.refusal = str(refusal)
         except Exception as error:  # as when the device has no memory left for it
@@ -154,7 +154,7 @@ class Replays(Listener):
         with self._stage.shield(
             clears_gradients=tape.has_backward, is_on_all_ranks=is_on_all_ranks, is_optional=survey.looks_healthy
         ) as shield:
-            player = Player(self._session, shield, tape)
+            player = Player(self._session, shield, tape, stays_compiled=self._stage.stays_compiled)
             player.rewind()
             self._safely(self._note_what_models_made, tape)
             self._safely(self._note_trained_lines)

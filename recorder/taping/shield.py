@@ -13,11 +13,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from recorder.internals.dispatch import Mode, run_with_keys, with_numbers_as_tensors
+from recorder.internals.generators import GENERATORS, keep_generator, keep_global_generators
 from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.monitor.copies import Copies
-from recorder.monitor.generators import GENERATORS, keep_generator, keep_global_generators
 from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import is_built
 from recorder.taping.models import is_plain_holder, is_the_users, variables_of

@@ -25,11 +25,12 @@ class Stage:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop  # the session's, which follows only replays
         self._thread: int | None = None
-        self._is_interrupted = False
+        self._is_interrupted = self.stays_compiled = False
         self._shield: Shield | None = None
 
-    def run(self, work: Callable[[], Result]) -> Result:
+    def run(self, work: Callable[[], Result], *, stays_compiled: bool = False) -> Result:
         """Raises what `work` raises. Ctrl-C ends it early, but reaches the program only once all is put back."""
+        self.stays_compiled = stays_compiled
         done, outcome = _thread.allocate_lock(), list[Any]()
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
@@ -106,7 +107,7 @@ class Stage:
             stack.enter_context(redirect_stdout(_Muted(sys.stdout, self)))
             stack.enter_context(redirect_stderr(_Muted(sys.stderr, self)))
             if "torch._dynamo" in sys.modules:
-                eagerness = Eagerness(is_requested=True)
+                eagerness = Eagerness(True, "eager_on_recompile" if self.stays_compiled else "force_eager")
                 stack.callback(eagerness.remove)
                 eagerness.install()
             patches = Patches()

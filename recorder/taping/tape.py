@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from recorder.internals.generators import Restore
 from recorder.internals.tensors import is_trained_leaf, memory_of, node_of
 from recorder.loop.listener import LoadedBatch
-from recorder.monitor.generators import Restore
 from recorder.taping.conditions import Conditions
 from recorder.taping.models import Attributes, Model
 from recorder.taping.places import Place

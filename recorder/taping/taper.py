@@ -11,11 +11,11 @@ import torch
 from torch.nn import Module
 
 from recorder.capture.gate import Gate
+from recorder.internals.generators import keep_torch_generators
 from recorder.internals.private import never_compiled
 from recorder.internals.tensors import is_trained_leaf, node_of
 from recorder.loop.steps import Steps
 from recorder.loop.updates import running_steps
-from recorder.monitor.generators import keep_torch_generators
 from recorder.stacks.bytecode import is_raise
 from recorder.stacks.raises import CALLERS_OF_A_TEST, Stop, split_ended
 from recorder.stacks.variables import frames_from

@@ -40,6 +40,7 @@ class OpFlag(IntFlag):
     ACCUMULATES = 8  # the engine's sum of gradients, after the op's node has returned
     SCALES_LOSS = 16  # inside `GradScaler.scale`
     OWN_STACK = 32  # a backward op that the user's code ran: a custom backward, a hook or a recomputation
+    RERUN = 64  # of a compiled region's graph, run again op by op; it is no part of the run
 
 
 class OperandFlag(IntFlag):

@@ -10,8 +10,9 @@ import torch
 
 from recorder.internals.private import Unobserved, is_unobserved
 from recorder.loop.listener import Backward, Listener, Readout
+from recorder.stacks.frames import locals_of
 from recorder.stacks.sources import origin_of
-from recorder.stacks.variables import frames_from, locals_of
+from recorder.stacks.variables import frames_from
 from recorder.watching import measuring
 
 

@@ -10,10 +10,10 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from recorder.internals.generators import GENERATORS, Restore, keep_generator, keep_global_generators
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import zero
 from recorder.monitor.copies import Copies, KeptBuffers
-from recorder.monitor.generators import GENERATORS, Restore, keep_generator, keep_global_generators
 from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import named_tensors
 from recorder.stacks.variables import variable_name

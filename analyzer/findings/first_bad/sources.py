@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from analyzer.findings.first_bad import lineage
+from analyzer.findings.first_bad import lineage, regions
 from analyzer.findings.first_bad.answer import Source
 from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
 from analyzer.findings.first_bad.backward import loss_is_finite
@@ -41,6 +41,7 @@ def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
         element = bad_element_of(step, carrier)
         cause = _computed_cause(flow, step, carrier, element)
         evidence = [*_witness_lines(element), *(_lineage_lines(flow, carrier, element, cause) if in_depth else ())]
+    evidence += regions.rerun_lines(step, op, cause)
     return Source(op, kind, carrier.value, cause.slug, cause.explanation, cause.remedy, tuple(evidence))
 
 
@@ -133,19 +134,20 @@ def _stands_for_negative_determinant(step: Step, carrier: Carrier) -> bool:
 
 def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElement) -> Cause:
     op = element.op
-    if op.name == "compiled.region":
-        return Cause(
-            "compiled-region",
-            "the ops inside compiled code are not seen",
-            "record again with `eager=True` to see the op",
-        )
-    if carrier.origin is None and all(each.kind == carrier.kind or carrier.kind != NAN for each in carrier.upstream):
+    is_region = op.name == "compiled.region"
+    if (
+        not is_region
+        and carrier.origin is None
+        and all(each.kind == carrier.kind or carrier.kind != NAN for each in carrier.upstream)
+    ):
         what = "a large constant" if carrier.kind == LARGE else "an intended inf or nan"
         return Cause(
             "intended-inf-in-loss",
             f"{what} is summed into the loss or a gradient",
             "leave the masked elements out here, or check that no target points at one",
         )
+    if hidden := regions.hidden_cause(step, op):
+        return hidden
     cause = cause_of(element)
     if cause.slug == "unknown" and op.operator.facts.attends and _has_masked_row(step, op):
         return fully_masked_row()

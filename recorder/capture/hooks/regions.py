@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -13,32 +13,22 @@ import torch
 from recorder.capture.gate import Gate
 from recorder.capture.hooks.collectives import Collectives
 from recorder.capture.hooks.observer import Observer
-from recorder.capture.ledger.arguments import form_of, split, tensors_in
+from recorder.capture.hooks.region import Operators, Region
+from recorder.capture.hooks.reruns import Reruns
+from recorder.capture.ledger.arguments import tensors_in
 from recorder.capture.ledger.backlog import Backlog
-from recorder.capture.ledger.calls import Call
 from recorder.capture.ledger.rows import Rows
-from recorder.capture.ledger.storages import Value
 from recorder.capture.ledger.values import Values
 from recorder.capture.writer import OpWriter
 from recorder.internals.dispatch import Mode, run_with_keys
 from recorder.internals.late_import import WhenImported
-from recorder.internals.operators import Growth, Operator
 from recorder.internals.patches import Patches
 from recorder.internals.private import never_compiled
 from recorder.stacks.sites import Site
 from recorder.stacks.sources import Sources, within_torch
 from recorder.stacks.variables import frames_from
-from recorder.tracefile.schema import OpFlag
-from recorder.tracefile.strings import Strings, to_json
 
 _MAX_SITES = 10_000
-
-
-def _region_operator(strings: Strings) -> Operator:
-    operator = Operator(SimpleNamespace(name=lambda: "region"), strings)
-    operator.name, operator.written_names, operator.growth = "compiled.region", {"mutated"}, Growth.NEVER
-    operator.string_id = strings.id_of(to_json({"name": operator.name, "traits": []}))
-    return operator
 
 
 @dataclass(eq=False)
@@ -51,9 +41,10 @@ class Regions:
     _writer: OpWriter
     _observer: Observer
     _collectives: Collectives
+    _reruns: Reruns
 
     def __post_init__(self) -> None:
-        self._operator: Operator | None = None
+        self._operators: Operators | None = None
         self._import = WhenImported("torch._inductor.output_code", self._patch)
         self._patches = Patches()
         self._call_sites: dict[Site, Site] = {}
@@ -89,26 +80,28 @@ class Regions:
             result = self._gate.mode.run_replaced_by(inner_mode, partial(original, graph, inputs))
         except Exception:
             if region:
-                self._gate.safely(region.finish, (), OpFlag.RAISED)
+                self._gate.safely(region.finish_raised)
             raise
         if region:
-            self._gate.safely(region.finish, result)
+            region.finish(result)
         return result
 
-    def _start(self, graph: Any, inputs: list[Any], started: "list[Region]") -> None:
-        self._operator = self._operator or _region_operator(self._rows.strings)
+    def _start(self, graph: Any, inputs: list[Any], started: list[Region]) -> None:
+        self._operators = self._operators or Operators.new(self._rows.strings)
         is_backward = bool(getattr(graph, "fx_kwargs", {}).get("is_backward"))
         places = set(graph.mutated_input_idxs)
         mutated = tensors_in([item for place, item in enumerate(inputs) if place in places])
         read = tensors_in([item for place, item in enumerate(inputs) if place not in places])
         self._backlog.settle()  # its kernels reuse the memory of inputs that are no longer needed
-        if call := self._writer.begin(self._operator, (), {"inputs": read, "mutated": mutated}):
+        if call := self._writer.begin(self._operators.region, (), {"inputs": read, "mutated": mutated}):
             if not is_backward:  # an eager op's inputs are checked only once it looks guilty; by then these are gone
                 call.inputs = [self._values.verified(tensor) for tensor in call.tensors]
             call.site = self._call_site(call.site)
-            started.append(Region(self._rows.strings, self._values, self._writer, call, mutated, is_backward))
+            kept = self._reruns.keep(graph, inputs, dict(zip(map(id, call.tensors), call.inputs, strict=True)))
+            parts = self._gate, self._rows, self._values, self._backlog, self._writer, self._reruns, self._operators
+            started.append(Region(*parts, call, {place: inputs[place] for place in sorted(places)}, kept, is_backward))
 
-    def _handle_inside(self, region: "Region", func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _handle_inside(self, region: Region, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator = self._observer.operator_of(func)
         if operator.is_collective:
             self._gate.safely(lambda: region.send(self._collectives.contributions(operator, args, kwargs)))
@@ -134,60 +127,3 @@ class Regions:
 def _enters_dynamo(frame: FrameType) -> bool:
     code = frame.f_code
     return within_torch(code.co_filename) == "_dynamo/eval_frame.py" and code.co_name in ("compile_wrapper", "_fn")
-
-
-class Region:
-    """One call. A collective inside splits it into several ops, so that a value can be followed to its rank."""
-
-    def __init__(
-        self,
-        strings: Strings,
-        values: Values,
-        writer: OpWriter,
-        call: Call,
-        mutated: list[torch.Tensor],
-        is_backward: bool,
-    ) -> None:
-        self._strings = strings
-        self._values = values
-        self._writer = writer
-        self._call = call
-        self._mutated = mutated
-        self._is_backward = is_backward
-        self._read = call.inputs[: len(call.inputs) - len(mutated)]
-        self._received: list[Value] = []
-        self._storages = [value.storage() for value in call.inputs]  # for their trails; these hold no memory
-        # The graph frees each input as soon as it can, so none is held here.
-        self._stand_in = torch.empty(0, device="meta")
-        tracked = torch.empty(0, device="meta", requires_grad=True)
-        call.tensors, call.kwargs = [tracked if t.requires_grad else self._stand_in for t in call.tensors], {}
-
-    def send(self, sent: list[torch.Tensor]) -> None:
-        if made := [tensor for tensor in sent if not self._is_unchanged(tensor, self._read)]:
-            outputs = [(self._values.written(tensor), True) for tensor in made]
-            self._writer.write(self._part(mutates=False), outputs)
-
-    def receive(self, tensor: torch.Tensor) -> None:
-        self._received.append(self._values.read(tensor))
-
-    def finish(self, result: Any, flags: int = 0) -> None:
-        values = self._values
-        outputs = [(values.written(tensor), True) for tensor in self._mutated]
-        for tensor in {id(tensor): tensor for tensor in tensors_in(result)}.values():
-            is_view = self._is_unchanged(tensor, self._call.inputs)
-            outputs.append((values.read(tensor) if is_view else values.written(tensor), not is_view))
-        self._writer.write(self._part(mutates=True), outputs, flags)
-
-    def _is_unchanged(self, tensor: torch.Tensor, inputs: list[Value]) -> bool:
-        """A forward graph returns the inputs that backward will need. A backward graph overwrites its own."""
-        storage = self._values.storage_of(tensor)
-        return not self._is_backward and any(value.storage() is storage for value in inputs)
-
-    def _part(self, *, mutates: bool) -> Call:
-        call, whole = copy.copy(self._call), self._call
-        call.inputs = [*self._received, *whole.inputs]
-        call.tensors = [*(self._stand_in for _ in self._received), *whole.tensors]
-        count = len(call.tensors) - (len(self._mutated) if mutates else 0)
-        key, keywords = split((call.tensors[:count], call.tensors[count:]), [], []), ("inputs", "mutated")
-        call.form = form_of(call.operator, key, keywords, self._strings)
-        return call

@@ -1,5 +1,6 @@
 """Splits a call into its tensors, its floats, and a form that holds all the rest and seldom changes."""
 
+import copy
 from collections.abc import Iterable
 from itertools import count
 from typing import Any, cast
@@ -78,6 +79,13 @@ class Form:
         self.access = [int(operator.access(name, encoded)) for name in self.names]
         self.written = [place for place, access in enumerate(self.access) if access & OperandFlag.WRITTEN]
         self.divisors = [place for place, name in enumerate(self.names) if name in ("other", "tensor2")]
+
+    def without_reading(self, places: tuple[int, ...]) -> "Form":
+        form = copy.copy(self)
+        form.access = [
+            each & ~OperandFlag.READ.value if place in places else each for place, each in enumerate(self.access)
+        ]
+        return form
 
     def _encode(self, item: Any) -> Any:
         if item is _TENSOR:

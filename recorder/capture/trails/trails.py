@@ -207,6 +207,8 @@ class Trails:
                 birth.was_absorbed = True
 
     def _meet(self, how: How, passage: Passage, subject: Subject) -> None:
+        if passage.site.flags & OpFlag.RERUN:  # it may hold an inf that the compiled kernels never made
+            return
         name = "item" if passage.operator.facts.gives == "number" else passage.operator.family
         name = passage.form.arguments.get("api_name") or name
         self._meetings.meet(how, subject, name, passage.site.stack_id, passage.index)

@@ -92,12 +92,12 @@ def test_compiled_code_stays_compiled_and_gives_the_same_bits(training, tmp_path
 
 
 @pytest.mark.parametrize(("bad", "phase"), [(-1.0, "forward"), (0.0, "backward")])
-def test_a_nan_is_attributed_to_the_region_and_its_call_line(training, tmp_path, bad, phase):
-    culprit = analyse(record(training, tmp_path / "run.h5", 1.0, bad)).culprit
+def test_a_nan_is_attributed_to_its_line_under_the_call(training, tmp_path, bad, phase):
+    op = analyse(record(training, tmp_path / "run.h5", 1.0, bad)).culprit.op
 
-    op = culprit.op
-    assert (op.operator.name, op.step, op.phase, culprit.cause) == ("compiled.region", 1, phase, "compiled-region")
-    assert op.location.code.endswith("# the call")
+    assert (op.step, op.phase, op.location.code) == (1, phase, "return (x * self.gain).sqrt().sum()")
+    call = "loss = self.compiled(x)  # the call" if phase == "forward" else "loss.backward()"
+    assert [frame.code for frame in op.stack if frame.origin == "user"][-2] == call
 
 
 def test_a_region_that_only_carries_a_nan_is_not_blamed(training, tmp_path):

@@ -1,0 +1,1 @@
+"""Runs the graph of a region that Inductor compiled once more, op by op."""
