@@ -46,8 +46,7 @@ class Stage:
         self._is_interrupted, stand_ins.waiting[:] = False, [sys._getframe()]
         try:
             with _signals_held():
-                _start(perform)
-                self._wait(done)
+                self._start_and_wait(perform, done)
         finally:
             stand_ins.waiting.clear()
         result: Result = outcome[0]
@@ -82,12 +81,17 @@ class Stage:
     def is_this_thread(self) -> bool:
         return _thread.get_ident() == self._thread
 
-    def _wait(self, done: _thread.LockType) -> None:
+    def _start_and_wait(self, perform: Callable[[], None], done: _thread.LockType) -> None:
         try:
+            _start(perform)
             done.acquire()
+        except Refused:
+            raise
         except BaseException:
             self._is_interrupted = True
-            done.acquire()  # a second Ctrl-C gives up on a replay that is stuck in the program's own code
+            # A second Ctrl-C gives up on a replay that is stuck in the program's own code.
+            while not done.acquire(timeout=0.1) and self._thread is not None:
+                pass
             raise
 
     def _checkpoint(self) -> None:
@@ -114,7 +118,7 @@ class Stage:
             stack.callback(patches.undo)
             patches.apply(DistributedDataParallel, "forward", _forward_alone)
             patches.apply(logging.Logger, "handle", self._muted(logging.Logger.handle))
-            stack.enter_context(torch.jit.optimized_execution(False))  # or it would count towards its optimizing
+            torch._C._set_graph_executor_optimize(False)  # on this thread, or TorchScript would count the run
             return work()
 
     def _muted(self, handle: Callable[..., None]) -> Callable[..., None]:

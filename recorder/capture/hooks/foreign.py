@@ -4,6 +4,7 @@ Such a kernel is known only by its effect: a tensor that holds other elements th
 """
 
 import copy
+import inspect
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
@@ -37,7 +38,7 @@ class Foreign:
 
     def install(self) -> None:
         patch, apply, backward = self._patches.apply, present_apply(), BackwardCFunction.apply
-        saved, save = BackwardCFunction.saved_tensors, FunctionCtx.save_for_backward
+        saved, save = inspect.getattr_static(BackwardCFunction, "saved_tensors"), FunctionCtx.save_for_backward
         run, report = self._run, self._report_tensors
 
         @leave_frame_to_python
@@ -148,7 +149,7 @@ class Foreign:
         call.finish(results)
         for node in map(node_of, results):
             if isinstance(node, BackwardCFunction):
-                node.metadata.setdefault(_SITE, call.site.stack_id)  # type: ignore[attr-defined]
+                node.metadata.setdefault(_SITE, call.site.stack_id)
 
     @never_compiled
     def _report_tensors(self, tensors: Iterable[Any], are_read: bool) -> Any:

@@ -49,7 +49,7 @@ class ForeignCall:
     def begin(cls, ledger: Ledger, name: str, tensors: list[torch.Tensor]) -> "ForeignCall | None":
         operator = ledger.operators.get(name) or ledger.operators.setdefault(name, Operator(name, ledger.strings))
         call = ledger.writer.begin(operator, (), {}) if all(type(each) in PLAIN_TYPES for each in tensors) else None
-        return call and cls(ledger, call, tensors)
+        return None if call is None else cls(ledger, call, tensors)
 
     def __init__(self, ledger: Ledger, call: Call, tensors: list[torch.Tensor]) -> None:
         self._ledger, self._values = ledger, ledger.values

@@ -282,17 +282,19 @@ def test_a_deleted_model_is_freed_before_the_next_is_built(path):
         assert weight() is None
 
 
-def test_ctrl_c_in_a_replay_reaches_the_program_once_all_is_put_back(path):
+def test_ctrl_c_in_a_replay_reaches_the_program_once_all_is_put_back(path, request):
     class Interrupted(nn.BatchNorm1d):
         def forward(self, x):
             out = super().forward(x)
             if threading.get_ident() != threading.main_thread().ident:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                while True:
+                for _ in range(100_000):
                     out = out + 1
             return out
 
     model = Interrupted(4)
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with pytest.raises(KeyboardInterrupt), recorder.Recorder(path, watch=True):
         train(model)
     assert model.num_batches_tracked == 3
