@@ -50,9 +50,10 @@ def test_the_readme_shows_real_output(tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "samples/float16_transformer.py"))
     output = CliRunner().invoke(main, ["first-bad", "float16_transformer.h5"]).output
 
-    # The numbers and the later evidence depend on the processor's float16 arithmetic, and on the thread count.
+    # Numbers, signs and the later evidence depend on the processor's float16 arithmetic, and on the thread count.
     shown, printed = (
-        re.sub(r"\d[\d.,]*", "N", text).splitlines() for text in (*blocks("README.md", "console"), output)
+        re.sub(r"\d[\d.,]*", "N", text.replace("-inf", "inf")).splitlines()
+        for text in (*blocks("README.md", "console"), output)
     )
     if sys.version_info < (3, 11):  # its code objects do not know their class
         shown = [line.replace("Attention.forward", "forward") for line in shown]

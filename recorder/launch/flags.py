@@ -9,6 +9,7 @@ import click
 
 from recorder.options import RESPONSES, Options
 
+DEFAULT_NAME = "python -m recorder"
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
 
 
@@ -79,7 +80,7 @@ def command(
     return Request(Path(output), script, args, is_module, seed, deterministic, options)
 
 
-def parse(arguments: list[str], name: str) -> Request:
+def parse(arguments: list[str], name: str = DEFAULT_NAME) -> Request:
     """Exits after `--help`, and raises `click.UsageError`."""
     try:
         with command.make_context(name, arguments) as context:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from recorder.internals.late_import import WhenImported
-from recorder.launch.flags import Request, parse
+from recorder.launch.flags import DEFAULT_NAME, Request, parse
 from recorder.launch.names import SharedName
 from recorder.launch.pinning import Pins, restart_with_pinned_hashes
 from recorder.launch.program import RECORDER_FOLDER, hide_own_frames, run_program
@@ -35,7 +35,7 @@ class Terminated(BaseException):
     """What the trace names as the end of a run that SIGTERM stopped."""
 
 
-def main(arguments: list[str], command: str = "python -m recorder") -> None:
+def main(arguments: list[str], command: str = DEFAULT_NAME) -> None:
     try:
         request = parse(arguments, command)
     except click.UsageError as error:

@@ -31,6 +31,7 @@ _KEPT_AS_THEY_ARE = (type, ModuleType, Enum, Optimizer, GradScaler, BaseExceptio
 _HEAP_TYPE = 1 << 9
 
 Batches = dict[int, tuple["weakref.ref[torch.Tensor]", LoadedBatch]]  # by the tensor's id
+Refilled = dict[int, tuple[torch.Tensor, torch.Tensor]]  # likewise: it and its copy
 
 
 class Borrowed(NamedTuple):
@@ -68,7 +69,7 @@ class Rewound(NamedTuple):
 class Packer:
     """For one entry. Call with torch functions disabled."""
 
-    def __init__(self, tape: Tape, entry: Entry, batches: Batches, known: set[int], refilled: dict[int, Any]) -> None:
+    def __init__(self, tape: Tape, entry: Entry, batches: Batches, known: set[int], refilled: Refilled) -> None:
         self._tape, self._entry, self._batches = tape, entry, batches
         self._known = known  # the ids of the outside tensors of the tape before, which have a life of their own
         self._refilled = refilled
@@ -122,9 +123,8 @@ class Packer:
     def _as_it_is_now(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._refilled and self._tape.undo.spend(size_of(tensor)):
             with Unobserved():
-                self._refilled[id(tensor)] = tensor.clone()
-        found: torch.Tensor = self._refilled.get(id(tensor), tensor)
-        return found
+                self._refilled[id(tensor)] = tensor, tensor.clone()  # held, so that its id stays taken
+        return self._refilled[id(tensor)][1] if id(tensor) in self._refilled else tensor
 
     def _borrow(self, tensor: torch.Tensor) -> Borrowed:
         tape = self._tape

@@ -16,7 +16,7 @@ from recorder.internals.tensors import is_trained_leaf, memory_of
 from recorder.loop.listener import LoadedBatch
 from recorder.taping.conditions import present_conditions
 from recorder.taping.models import Attributes, Model, changeable_in
-from recorder.taping.packing import Batches, Packer, tensors_in
+from recorder.taping.packing import Batches, Packer, Refilled, tensors_in
 from recorder.taping.places import Place
 from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
 from recorder.watching import measuring
@@ -54,7 +54,7 @@ class Reel:
         self.tape = Tape(budget, self._from_models)
         self._batches: Batches = {}
         self._known: set[int] = set()
-        self._refilled: dict[int, torch.Tensor] = {}
+        self._refilled: Refilled = {}
         self._models: dict[int, Model] = {}  # of the tape before
 
     def cut(self) -> Tape:

@@ -287,7 +287,10 @@ def test_forked_workers_and_other_threads_are_not_recorded(path):
         total = sum(batch.sum().item() for batch in loader)
 
     assert total == pytest.approx(np.sin(np.arange(4)).sum())
-    assert not ops_of(path, "sin") and len(ops_of(path, "sum")) == 2
+    with Trace(path) as trace:
+        families = [step.op(index).operator.family for step in trace.steps() for index in range(len(step))]
+        assert ("sin" in families, families.count("sum")) == (False, 2)
+        assert ["a backward pass ran on another thread" in gap for gap in trace.gaps] == [True]
 
 
 def test_an_existing_trace_is_moved_aside(path):
