@@ -1,9 +1,10 @@
 """What `watch=True` costs beside the plain step, and whether memory and file stay bounded in a long run.
 
-python -m tests.benchmarks.always_on [time] [host] [long]
+python -m tests.benchmarks.always_on [time] [host] [long] [history]
 """
 
 import argparse
+import math
 import statistics
 import tempfile
 from pathlib import Path
@@ -11,7 +12,11 @@ from pathlib import Path
 import torch
 
 import recorder
+from recorder.options import Options
+from recorder.sink import Sink
+from recorder.tracefile.strings import Strings
 from recorder.watching import measuring
+from recorder.watching.history import History
 from tests.benchmarks import workloads
 from tests.benchmarks.watch import interval_of_median, resident_megabytes, seconds
 
@@ -82,11 +87,28 @@ def long_run(path, steps):
     print(f"sealed: {path.stat().st_size:,} bytes")
 
 
+def long_history(path):
+    """The one part of a healthy run that grows, at GPT-2's 148 parameters and a save after every tenth step."""
+    sink = Sink(path, Strings(), Options(overwrite=True))
+    history, names, largest = History(sink, math.inf), [f"layer{place}.weight" for place in range(148)], 0
+    rows = [dict(zip(names, row, strict=True)) for row in torch.rand(1009, 148).tolist()]
+    for step in range(1, 1_000_001):
+        history.add(step, 1 / step, rows[step % len(rows)])
+        if step % 10 == 0:
+            history.save()
+            largest = max(largest, path.stat().st_size)
+        if step in (100_000, 1_000_000):
+            print(f"after {step:,} steps: {resident_megabytes():.1f} MB resident, file at most {largest:,} bytes")
+    history.settle()
+    sink.close()
+    print(f"sealed: {path.stat().st_size:,} bytes")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["time", "host"])
     parser.add_argument("--pairs", type=int, default=30)
-    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--workloads", nargs="+", default=["mlp", "gpt", "resnet"])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -102,6 +124,8 @@ def main():
             print(f"waits for the device per step: {waits_per_step(step, path):g}")
         if "long" in arguments.parts:
             long_run(path, arguments.steps)
+        if "history" in arguments.parts:
+            long_history(path)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def memory(path):
 
     step()
     peaks = {"plain": peak_megabytes(step)}
-    for label, budget in (("recorded, holding nothing", 0), ("recorded", 64 << 20)):
+    for label, budget in (("recorded, with no re-run of backward possible", 0), ("recorded", 64 << 20)):
         with recorder.Recorder(path, overwrite=True, tensor_budget=budget):
             peaks[label] = peak_megabytes(step)
     with torch.no_grad():
