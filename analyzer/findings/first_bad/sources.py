@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from analyzer.dataflow.writers import Writers
 from analyzer.findings.first_bad import lineage, regions
 from analyzer.findings.first_bad.answer import Source
 from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
 from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.meetings import births_behind
+from analyzer.findings.first_bad.onward import absorber
 from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
 from analyzer.findings.first_bad.witness import BadElement, bad_element_of
 from analyzer.reading.model import Mark, Op, Value, own_frame
@@ -151,6 +153,9 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElemen
     cause = cause_of(element)
     if cause.slug == "unknown" and op.operator.facts.attends and _has_masked_row(step, op):
         return fully_masked_row()
+    if cause.slug == "zero-over-zero" and _sums_no_targets(flow.writers[op.rank], element.values.get("self")):
+        remedy = "skip a batch that has no labels, or check what masks them"
+        return Cause("empty-mean", "every target is ignored, so the mean is over no elements", remedy)
     operand = element.values.get(cause.zero or "") if cause.slug != "zero-times-inf" else None
     if operand and (lost := lineage.lost_epsilon(flow.writers[op.rank], operand)):
         explanation = f"{cause.explanation}: the epsilon {number(lost[1])} rounds to 0 in {lost[0].outputs[0].dtype}"
@@ -158,6 +163,15 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElemen
             "epsilon-rounds-to-zero", explanation, "use an epsilon of 1e-4 or more, or compute this in float32"
         )
     return _backward_cause(flow.run.trace(op.rank), op, cause) if op.node and not op.flags & OpFlag.OWN_STACK else cause
+
+
+def _sums_no_targets(writers: Writers, value: Value | None) -> bool:
+    """As a loss that is summed first and then divided by the count of labels does."""
+    write = writers.last(value) if value else None
+    if write is None or not write.op.operator.facts.picks_targets or write.value.layout.numel > 1:
+        return False
+    weight = write.op.outputs[-1].summary
+    return weight is not None and weight.max == 0
 
 
 def _has_masked_row(step: Step, op: Op) -> bool:
@@ -186,6 +200,7 @@ def _backward_cause(trace: Trace, op: Op, cause: Cause) -> Cause:
         forward
         and any(value.kinds for value in (*forward.outputs, *forward.inputs))
         and loss_is_finite(trace.step(op.step))
+        and not _saturates(trace.step(forward.step), forward)
     ):
         return _where_trap(forward, cause)
     if node.startswith(_EIGEN_NODES):
@@ -195,6 +210,13 @@ def _backward_cause(trace: Trace, op: Op, cause: Cause) -> Cause:
         remedy = f"keep the operand off that point: add an epsilon inside the {name}, or clamp before it"
         return Cause("infinite-slope", f"{name} has an infinite slope here: {cause.explanation}", remedy, cause.zero)
     return cause
+
+
+def _saturates(step: Step, forward: Op) -> bool:
+    """Whether the inf that it made ended in the flat tail of an `exp` or the like, and not at a mask or a branch."""
+    made = [value for value in forward.outputs if value.kinds and not any(each.kinds for each in forward.inputs)]
+    ends = (absorber(step, value, forward.index + 1, None) for value in made)
+    return any(end is not None and end.operator.facts.exponential and not end.operator.facts.softmax for end in ends)
 
 
 def _where_trap(forward: Op, cause: Cause) -> Cause:

@@ -286,3 +286,20 @@ def test_the_returned_norm_of_a_skipped_step_is_no_harm(find):
 
     assert finding.verdict == "clean"
     assert "skipped" in finding.remarks[0]
+
+
+def test_a_summed_loss_over_no_labels_is_an_empty_mean(tmp_path):
+    logits, labels = torch.zeros(3, 2, requires_grad=True), torch.full((3,), -100)
+
+    def step():
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum()
+
+    recorder.record(step, tmp_path / "run.h5")
+    culprit = analyse(tmp_path / "run.h5").culprit
+    assert (culprit.cause, "epsilon" in culprit.remedy) == ("empty-mean", False)
+
+
+def test_an_inf_that_ends_in_an_exp_is_no_where_trap(tmp_path):
+    variance = torch.zeros(2, requires_grad=True)
+    recorder.record(lambda: (-torch.ones(2) / variance).exp().sum().backward(), tmp_path / "run.h5")
+    assert analyse(tmp_path / "run.h5").culprit.cause == "division-by-zero"
