@@ -13,11 +13,9 @@ _ROUNDING = ("overflow", "cast-overflow")
 
 def hidden_cause(step: Step, op: Op) -> Cause | None:
     """For an op whose inside is not seen."""
-    namespace, name, *_ = op.name.split(".")
+    namespace, _, rest = op.name.partition(".")
     if namespace in ("function", "triton"):
-        what = (
-            f"the Triton kernel `{name}`" if namespace == "triton" else f"a kernel in `{name}.{op.name.split('.')[2]}`"
-        )
+        what = f"the Triton kernel `{rest.partition('.')[0]}`" if namespace == "triton" else f"a kernel in `{rest}`"
         remedy = "call it on the inputs that `show` lists, and compare it with the same arithmetic in plain torch"
         return Cause("foreign-kernel", f"{what} made it, and its inside is not seen", remedy)
     if namespace != "compiled":
