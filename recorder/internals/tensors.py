@@ -16,6 +16,10 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     return (int(tensor.numel()),) if tensor.is_nested else tuple(map(int, tensor.shape))
 
 
+def size_of(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
 def kind_of(tensor: torch.Tensor) -> str:
     """What sort of tensor one without plain storage is."""
     if tensor.is_nested:

@@ -16,10 +16,9 @@ from torch.optim import Optimizer
 
 from recorder.internals.generators import GENERATORS, Restore, keep_generator
 from recorder.internals.private import Unobserved
-from recorder.internals.tensors import memory_of, node_of
+from recorder.internals.tensors import memory_of, node_of, size_of
 from recorder.loop.listener import LoadedBatch
 from recorder.taping.tape import Entry, Slot, Tape
-from recorder.taping.undo import size_of
 
 ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size}

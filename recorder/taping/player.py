@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from recorder.capture.ledger.graph import node_counter
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import memory_of, node_of
 from recorder.loop.listener import Backward, Listener, LoadedBatch
@@ -22,8 +23,6 @@ from recorder.taping.shield import Refused, Shield, refill_table
 from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
 from recorder.tracefile import files
 from recorder.watching import measuring
-
-_node_count: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 class Member(NamedTuple):
@@ -239,12 +238,12 @@ class _Leaks:
     """Catches what left a box by a hook or an attribute. A result gets its node only after the shield has seen it."""
 
     def __init__(self, box: Box) -> None:
-        self._leaks, self._first_node = box.leaks, _node_count()
+        self._leaks, self._first_node = box.leaks, node_counter()
         self._nodes = {node for node, _ in box.leaks}
         self._candidates: list[torch.Tensor] = []
 
     def notice(self, results: list[torch.Tensor]) -> None:
-        if _node_count() - 1 - self._first_node in self._nodes:
+        if node_counter() - 1 - self._first_node in self._nodes:
             self._candidates += results
 
     def found(self) -> Iterator[tuple[Slot, torch.Tensor]]:

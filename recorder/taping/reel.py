@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 
 from recorder.capture.gate import Gate
+from recorder.capture.ledger.graph import node_counter
 from recorder.internals.generators import keep_global_generators_quickly
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import is_trained_leaf, memory_of
@@ -21,7 +22,6 @@ from recorder.taping.places import Place
 from recorder.taping.tape import Box, Entry, Probe, Slot, Tape, Why
 from recorder.watching import measuring
 
-_node_count: Callable[[], int] = torch._C._autograd._get_sequence_nr
 _MAX_ITEMS_OF_AN_ATTRIBUTE = 256  # a longer list is a log, and copying it at every call would be quadratic
 _MAX_COMPARED_ELEMENTS = 1 << 20
 _MAX_BATCH_TENSORS = 4096
@@ -122,12 +122,12 @@ class Reel:
             tape.has_work = entry.is_models = True
             tape.awaits_backward |= entry.conditions.has_grad
             tape.evaluations += not entry.conditions.has_grad
-        entry.box.first_node = _node_count()
+        entry.box.first_node = node_counter()
 
     def close_box(self, entry: Entry, result: object) -> None:
         if entry.box is None or entry not in self.tape.entries[-1:]:  # it held an update, and so a check
             return
-        entry.box.end_node = _node_count()
+        entry.box.end_node = node_counter()
         self.tape.has_graph |= entry.box.end_node > entry.box.first_node
         self.add_outputs(entry, outputs := tensors_in(result))
         for tensor, slot in zip(outputs[:1], entry.outputs, strict=False):

@@ -5,11 +5,8 @@ from functools import partial
 
 import torch
 
+from recorder.internals.tensors import size_of
 from recorder.monitor.copies import Copies
-
-
-def size_of(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 class UndoLog:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from recorder.internals.tensors import size_of
 from recorder.monitor.copies import Copies
 
 _MAX_DEPTH = 6
@@ -41,7 +42,7 @@ class Batch:
     def _within(self, budget: int) -> Iterator[torch.Tensor]:
         """What is larger is a data set, not a batch."""
         for _, tensor in self._tensors:
-            if (size := tensor.numel() * tensor.element_size()) <= budget and not tensor.is_nested:
+            if (size := size_of(tensor)) <= budget and not tensor.is_nested:
                 budget -= size
                 yield tensor
 

@@ -15,7 +15,7 @@ from recorder.capture.ledger.storages import Storage, Value
 from recorder.capture.ledger.values import Values
 from recorder.capture.writer import OpWriter
 from recorder.internals.operators import Operator
-from recorder.internals.tensors import PLAIN_TYPES, memory_of
+from recorder.internals.tensors import PLAIN_TYPES, memory_of, size_of
 from recorder.stats import Measurement
 from recorder.tracefile.schema import OperandFlag, ValueFlag
 from recorder.tracefile.strings import Strings
@@ -68,7 +68,7 @@ class ForeignCall:
             storage = self._values.storage_of(tensor)
             if storage.id not in self._baselines:
                 self._note(tensor)
-                size = tensor.numel() * tensor.element_size()
+                size = size_of(tensor)
                 if size <= self._room and not _is_unwritten(storage):  # to save with a nan that is born in place
                     self._room -= size
                     self._originals[storage.id] = snapshots.copy_of(tensor, self._baselines[storage.id].value.layout)

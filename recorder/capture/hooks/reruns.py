@@ -17,6 +17,7 @@ from recorder.capture.ledger.storages import Value
 from recorder.compiled import program
 from recorder.compiled.reproducer import write_reproducer
 from recorder.internals.generators import Restore, keep_torch_generators
+from recorder.internals.tensors import size_of
 from recorder.options import Options
 from recorder.tracefile import files
 
@@ -129,4 +130,4 @@ class Reruns:
 
 
 def _size_of(items: list[Any]) -> int:
-    return sum(item.numel() * item.element_size() for item in items if isinstance(item, torch.Tensor))
+    return sum(size_of(item) for item in items if isinstance(item, torch.Tensor))
