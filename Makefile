@@ -3,7 +3,11 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 C_SOURCES := $(shell find recorder -name '*.[ch]')
 
-.PHONY: demo test test-gpu lint benchmark
+# The Python that the GPU node has, for `make wheels`.
+NODE_PYTHON ?= 3.12
+NODE_MACHINE ?= x86_64
+
+.PHONY: demo test test-gpu wheels lint benchmark
 
 demo: .venv/demo-ready
 	$(BIN)/python samples/point_renderer.py
@@ -11,11 +15,16 @@ demo: .venv/demo-ready
 
 test: .venv/test-ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/devices
 
-test-gpu: .venv/test-ready
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA device')"
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m tests.benchmarks.gpu
+# Where there is a network. It fetches all but torch, which the node has.
+wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download -q -d wheels --only-binary=:all: --python-version $(NODE_PYTHON) \
+		$(foreach tag,2014 _2_24 _2_27 _2_28,--platform manylinux$(tag)_$(NODE_MACHINE)) -r tests/devices/requirements.txt
+
+test-gpu:
+	$(PYTHON) -m tests.devices.on_a_node
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

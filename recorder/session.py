@@ -22,6 +22,7 @@ from recorder.capture.hooks.optimizers import Optimizers
 from recorder.capture.hooks.readouts import Readouts
 from recorder.capture.hooks.regions import Regions
 from recorder.capture.hooks.reruns import Reruns
+from recorder.capture.hooks.resizes import Resizes
 from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.graph import Graph
 from recorder.capture.ledger.modules import Modules
@@ -59,7 +60,7 @@ class Session:
         self.gate = gate = Gate(Caveats(sink, rows))
         self.loop = loop = Loop(gate.mode.is_active)
 
-        self.backlog = backlog = Backlog(rows, gate.report_fault)
+        self.backlog = backlog = Backlog(rows, options.tensor_budget, gate.report_fault, gate.caveats.lost_summaries)
         self.values = values = Values(rows, backlog, gate.caveats.unmeasured)
         self.modules = modules = Modules(strings, values)
         graph, eagerness = Graph(), Eagerness(options.eager)
@@ -82,6 +83,7 @@ class Session:
         regions = Regions(gate, rows, values, backlog, sources, writer, observer, collectives, reruns)
         foreign = Foreign(gate, observer, Ledger(strings, values, backlog, writer, options.tensor_budget))
         hooks: list[Hook] = [regions, foreign, collectives, CudaGraphs(gate, values, backlog), eagerness]
+        hooks.append(Resizes(gate, backlog))
         autograd = Autograd(gate, rows, values, backlog, graph, modules, marks, stepper.steps, meetings, trained)
         optimizers = Optimizers(gate, rows, values, modules, marks)
         self.batches = Batches(gate, rows, values)

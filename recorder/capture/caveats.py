@@ -36,6 +36,9 @@ class Caveats:
         reason = _reason(error)
         self.gap(f"a tensor could not be measured in step {self._rows.step} ({reason})", once_for=reason)
 
+    def lost_summaries(self, error: Exception) -> None:
+        self.gap(f"the device gave no summaries for some ops of step {self._rows.step} ({_reason(error)})", "device")
+
     def fault(self, error: Exception) -> None:
         if os.environ.get("NANANALYZE_TRACEBACK"):
             traceback.print_exception(error)

@@ -78,6 +78,8 @@ class OpWriter:
             call.form = form = form.without_reading(self._unwritten(call.tensors, form.written))
         read = self._values.read
         call.inputs = [read(each, access & _READ != 0) for each, access in zip(call.tensors, form.access, strict=True)]
+        if operator.needs_launch and self._backlog.is_pending:
+            self._launch_before(call)
         call.originals = self._evidence.copy_originals(call) if form.written else None
         call.generator_state = _generator_state(call) if operator.is_random else None
         return call
@@ -113,6 +115,20 @@ class OpWriter:
         self._write_row(call, b"", _RAISED)
         self._trails.follow_refusal(call)
 
+    def frees_memory_for(self, call: Call) -> bool:
+        """For an op that has run out of memory. Gives up the tensors that are held, if it can be run again."""
+        if call.form.written or not self._backlog.is_pending:
+            return False
+        self._gate.safely(self._backlog.settle)
+        return True
+
+    def _launch_before(self, call: Call) -> None:
+        """An assertion in a kernel ends the device's context, and with it the summaries and the tensors."""
+        if call.operator.facts.refuses and any(map(self._backlog.is_waiting, call.inputs)):
+            self._backlog.settle()
+        else:
+            self._backlog.launch()
+
     def _unwritten(self, tensors: list[torch.Tensor], places: list[int]) -> tuple[int, ...]:
         """A custom op's schema cannot say that an argument only takes a result, but fresh memory shows it."""
         return tuple(place for place in places if self._values.storage_of(tensors[place]).flags & ValueFlag.UNWRITTEN)
@@ -141,7 +157,7 @@ class OpWriter:
     def _limit_backlog(self, call: Call, result: Any) -> None:
         if call.operator.hands_over:
             self._trails.catch_up(call, result)
-        self._evidence.holds.make_room()
+        self._backlog.make_room()
 
     def _note_scaler_update(self, scale: Value, found_inf: Value) -> None:
         self._backlog.settle()
@@ -189,7 +205,7 @@ class OpWriter:
 
 def _arrives_later(call: Call, result: Any) -> bool:
     """A copy from a device into pinned memory returns before its elements are there."""
-    return isinstance(result, torch.Tensor) and result.is_cpu and any(tensor.is_cuda for tensor in call.tensors)
+    return isinstance(result, torch.Tensor) and result.is_cpu and not all(tensor.is_cpu for tensor in call.tensors)
 
 
 def _may_be_literal(lifted: torch.Tensor) -> bool:

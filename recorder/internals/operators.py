@@ -32,7 +32,7 @@ class Operator:
         self.reshapes_in_place = reshapes_in_place = torch.Tag.inplace_view in tags
 
         self.is_custom = schema is not None and namespace not in ("aten", "prims") and not facts.collective
-        self.is_ignored = namespace in ("profiler", "prim")
+        self.is_ignored = namespace in ("profiler", "prim") or key == "aten.record_stream"  # which writes nothing
         self.is_collective = facts.collective
         self.is_diverted = self.is_collective or self.name == "fsdp.all_gather_copy_in.default"  # to `Collectives`
         self.is_random = torch.Tag.nondeterministic_seeded in tags
@@ -55,9 +55,11 @@ class Operator:
         self.hands_over = facts.gives is not None
         self.lifts = facts.lifts
         self.adopts_storage = self.name.startswith("aten.set_.source_Storage")
+        # A device's summaries are launched before it: it may write what its schema omits, or assert.
+        self.needs_launch = self.is_custom or self.is_diverted or facts.refuses or facts.checks_indices
         # The C twin of `Observer.handle` leaves every other to the Python code.
         is_special = self.is_ignored or self.is_diverted or self.is_random or self.updates_scale
-        is_special = is_special or self.lifts or self.adopts_storage
+        is_special = is_special or self.lifts or self.adopts_storage or facts.refuses
         self.is_ordinary = namespace == "aten" and not is_special
 
         # The handler runs with the higher dispatch keys off. That matters only to kernels that call other ops.
@@ -100,7 +102,7 @@ class Operator:
             return OperandFlag.READ | OperandFlag.WRITTEN if training else OperandFlag.READ
         if name == "all_gather_output" and self.key == "fsdp.all_gather_copy_in":  # whose schema omits it
             return OperandFlag.WRITTEN
-        if self.is_view or self.facts.reads_shape:
+        if self.is_view or self.facts.reads_shape or name in self.facts.ignores:
             return OperandFlag(0)
         return OperandFlag.READ
 

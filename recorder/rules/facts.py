@@ -42,6 +42,7 @@ class Facts(NamedTuple):
     runs_alone: bool = False  # its kernel calls no other op
     scratch: tuple[int, ...] = ()  # the results that hold unwritten memory, and so differ between equal runs
     work_space: bool = False  # the results after the first serve its backward, and may hold inf by design
+    ignores: tuple[str, ...] = ()  # the arguments whose infs are by design, and whose nans another argument shares
     activations: int | None = None  # how many of its results count as such, if not all
     collective: bool = False
     role: Literal["send", "receive", "batch", "reduce", "broadcast", "wait", None] = None  # among ranks
@@ -56,6 +57,7 @@ class Facts(NamedTuple):
     compares: bool = False  # by size
     decides: bool = False  # its integer or sampled result chooses for the program, as a pooling's indices do not
     refuses: bool = False  # may raise over the numbers it is given, not only over shapes, dtypes or indices
+    checks_indices: bool = False  # on a device by an assertion, which ends its context
     symbol: str | None = None
     adds: bool = False
     multiplies: bool = False

@@ -97,6 +97,7 @@ _op("unsafe_index take masked_select index_put_impl index_copy diag_embed", "mov
 _op("scatter masked_scatter slice_scatter select_scatter", "moves")
 _op("index_put", "moves no_pole mends")
 _op("index_add scatter_add", "no_pole cancels")
+_op("index index_* gather take put scatter scatter_* embedding embedding_bag* nll_loss*_forward", "checks_indices")
 
 # Arithmetic.
 _op("add", f"{_ADDITION} sums_zeros commutes", symbol="+", mask="applies", growth=_PRODUCT, epsilon=("other", "scalar"))
@@ -219,7 +220,7 @@ _op("binary_cross_entropy_backward", "elementwise_loss steep")
 _op("binary_cross_entropy_with_logits", "elementwise_loss averages")
 _op("nll_loss_forward", "averages no_pole")
 _op("ctc_loss", kernel="ctc", scratch=(1,))
-_op("fused_adam fused_adamw", "pointwise steep", kernel="adam")
+_op("fused_adam fused_adamw", "pointwise steep", kernel="adam", growth=_QUOTIENT)
 _op("fused_adagrad", "pointwise steep")
 
 # Between ranks.
@@ -243,7 +244,8 @@ _op("*attention*", "exponential invariant tf32")
 
 # These words mean the same in any library, whose fused kernels would otherwise be taken for faults.
 _op("*.*attention* *.*transformer*", "attends")
-_op("*.*attention*", scratch=tuple(range(1, 31)), unless="*backward*")  # padded log-sums and generator offsets
+_op("*.*attention* *.*flash_attn*", scratch=tuple(range(1, 31)), unless="*backward*")  # log-sums, generator offsets
+_op("*.*attention*backward* *.*flash_attn*backward*", ignores=("logsumexp", "softmax_lse", "lse"))  # padded with inf
 _op("*.*attention* *.*ctc_loss* *.*rnn* *.*batch_norm*", "work_space", unless="*backward*")
 _ONLY_READS = "*backward* *no_training* *no_update* *functional*"
 _op("*.*batch_norm* *.*instance_norm*", "updates_statistics", unless=_ONLY_READS)

@@ -6,22 +6,25 @@ from functools import cache
 
 import torch
 
-from recorder.stats import elements, in_torch
-from recorder.stats.batched import measure_into, new_buffer, read_back
+from recorder.internals.devices import is_batched, on_device
+from recorder.stats import elements, in_torch, rows
+from recorder.stats.batched import Flight
+from recorder.stats.extents import Elements, Extent
 from recorder.stats.rows import Measurement
 from recorder.tracefile.messages import warn
 
 __all__ = [
     "NATIVE",
     "SPARSE",
+    "Elements",
+    "Extent",
+    "Flight",
     "Measurement",
     "announce_backend",
     "measure",
     "measure_dense",
-    "measure_into",
-    "new_buffer",
     "plan_for",
-    "read_back",
+    "start",
 ]
 
 SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -84,19 +87,35 @@ def measure(tensor: torch.Tensor, on_error: Callable[[Exception], None] | None =
         return None
 
 
+class _MeasuredAtOnce(Flight):
+    def __init__(self, batch: Sequence[Elements]) -> None:
+        self.event = None
+        self._found = [None if (tensor := each.tensor()) is None else measure(tensor) for each in batch]
+
+    def measurements(self) -> list[Measurement | None]:
+        return self._found
+
+
+def start(batch: Sequence[Elements]) -> Flight:
+    """Queues the summaries of tensors of one device on its current stream. The caller has disabled torch dispatch."""
+    return _MeasuredAtOnce(batch) if batch[0].extent.device.type == "cpu" else Flight(batch)
+
+
 def _measure_strided(tensor: torch.Tensor) -> Measurement | None:
     dense = elements.plain(tensor)
     if dense is None:
         return None
-    if dense.is_mps:  # it has no float64
+    if not (dense.is_cpu or is_batched(dense.device)):
         dense = dense.cpu()
     if dense.is_cpu and (plan := plan_for(dense.dtype, dense.shape, dense.stride())) is not None:
         return measure_dense(dense.data_ptr(), plan)
-    buffer = new_buffer(1, dense.device)
-    return read_back(buffer, 1)[0] if measure_into(dense, buffer[0]) else None
+    with on_device(dense.device):
+        flight = Flight([Elements.of(dense)])
+    flight.wait()
+    return flight.measurements()[0]
 
 
 def _measure_sparse(tensor: torch.Tensor) -> Measurement:
-    buffer = new_buffer(1, tensor.device)
+    buffer = torch.empty((1, rows.WIDTH), dtype=torch.int64, device=tensor.device)
     in_torch.write_scattered(*elements.stored_elements(tensor), tensor.numel(), buffer[0])
-    return read_back(buffer, 1)[0]
+    return rows.finish(buffer.cpu().numpy())[0]

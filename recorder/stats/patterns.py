@@ -4,9 +4,11 @@ csrc/internal.h and csrc/kernel.c make the same numbers for the C kernel.
 """
 
 from functools import cache
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from recorder.tracefile.schema import PROJECTIONS
 
@@ -18,6 +20,8 @@ MIX_FIRST: Final = 0x9E3779B97F4A7C15 - 2**64
 MIX_SECOND: Final = 0xD6E8FEB86659FD93 - 2**64
 LOW_WORD: Final = 0xFFFFFFFF
 
+Words = TypeVar("Words", torch.Tensor, NDArray[np.int64])
+
 
 class Tables(NamedTuple):
     keys: torch.Tensor  # int64 [BLOCK]: odd 32-bit multipliers
@@ -25,12 +29,12 @@ class Tables(NamedTuple):
     windows: torch.Tensor  # float64 [PROJECTIONS, WINDOWS, BLOCK]: `signs`, laid out for each choice of window
 
 
-def fold(words: torch.Tensor) -> torch.Tensor:
+def fold(words: Words) -> Words:
     """Xor the high half of int64 words into the low half. It loses nothing."""
     return words ^ ((words >> 32) & LOW_WORD)
 
 
-def mix(numbers: torch.Tensor) -> torch.Tensor:
+def mix(numbers: Words) -> Words:
     return fold(fold((numbers + 1) * MIX_FIRST) * MIX_SECOND)
 
 

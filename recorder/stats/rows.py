@@ -4,7 +4,6 @@ import struct
 from typing import Any, Final, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from recorder.stats.patterns import mix
@@ -54,7 +53,7 @@ def finish(rows: NDArray[np.int64]) -> list[Measurement]:
     summaries = np.empty(len(rows), SUMMARY)
     for name, column in (("nan", NAN), ("pos_inf", POS_INF), ("neg_inf", NEG_INF), ("zero", ZERO)):
         summaries[name] = rows[:, column]
-    lengths = mix(torch.from_numpy(~rows[:, NUMEL])).numpy()
+    lengths = mix(~rows[:, NUMEL])
     summaries["fingerprint"] = (rows[:, FINGERPRINT] + lengths).view(np.uint64)
     with np.errstate(all="ignore"):
         for index in range(SAMPLES):

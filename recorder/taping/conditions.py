@@ -20,7 +20,7 @@ class Conditions(NamedTuple):
 
 
 def present_conditions(expected_depth: int) -> Conditions:
-    devices = filter(_C.is_autocast_enabled, _AUTOCAST_DEVICES)
+    devices = filter(_C.is_autocast_enabled, (*_AUTOCAST_DEVICES, _C._get_privateuse1_backend_name()))
     autocasts = [(device, _C.get_autocast_dtype(device)) for device in devices]
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
     defaults = [mode for mode in modes if isinstance(mode, DeviceContext)]

@@ -1,35 +1,46 @@
-"""GPT-2 (124M) on a GPU, recorded and under `detect_anomaly`: python -m tests.benchmarks.gpu [BATCH] [--dry-run]
+"""What recording GPT-2 (124M) costs on a GPU: python -m tests.benchmarks.gpu [time] [counts] [kernel] [profile]
 
-`--dry-run` only checks this script, with a tiny model on the CPU.
+Without a GPU it runs on the stand-in, at 1/256 of every size. Only the counts and the host's time mean anything then.
 """
 
+import argparse
 import contextlib
+import cProfile
+import pstats
 import statistics
-import sys
 import tempfile
 import time
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import recorder
-from analyzer.reading.trace import Trace
+from recorder import stats
+from recorder.capture.ledger import backlog
+from recorder.options import Options
+from tests.devices.accelerator import DEVICE, cost_of, device_events, gauges
+from tests.support.traces import analyse
 
-WARM_UP, TIMED = 3, 10
+WARM_UP, TIMED = 3, 9
+SHRINK = 1 if gauges is None else 16  # of the width and of the length
+GIB = 2**30 // SHRINK**2
+BUDGET = Options().tensor_budget // SHRINK**2
 
 
-def gpt2_step(device, batch):
+def gpt2_step(batch, length, *, fused=True, shrink=SHRINK):
     torch.manual_seed(0)
-    config = GPT2Config() if device == "cuda" else GPT2Config(n_layer=1, n_embd=24, n_positions=8)
-    model = GPT2LMHeadModel(config).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    tokens = torch.randint(config.vocab_size, (batch, config.n_positions), device=device)
+    sizes = {"n_embd": 768 // shrink, "n_positions": 1024 // shrink, "vocab_size": 50257 // shrink}
+    config = GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
+    with torch.device(DEVICE):
+        model, tokens = GPT2LMHeadModel(config), torch.randint(config.vocab_size, (batch, length))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=fused, foreach=not fused)
 
     def step():
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
@@ -37,38 +48,145 @@ def gpt2_step(device, batch):
     return step
 
 
-def measure(step, device, around_step=contextlib.nullcontext):
-    """The median seconds of a step, and the device's peak memory."""
-    on_gpu, seconds = device == "cuda", []
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    for _ in range(WARM_UP + TIMED):
-        start = time.perf_counter()
-        with around_step():
-            step()
-        if on_gpu:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[WARM_UP:]), torch.cuda.max_memory_allocated() if on_gpu else 0
+def full_step(**options):
+    return gpt2_step(16, 1024 // SHRINK, **options)
+
+
+def tiny_step():
+    """The same ops on tensors that cost the device nothing."""
+    return gpt2_step(1, 8, shrink=32)
+
+
+@contextlib.contextmanager
+def under(way, step):
+    """The step, warmed up."""
+    with contextlib.ExitStack() as stack:
+        path, around = Path(stack.enter_context(tempfile.TemporaryDirectory()), "run.h5"), contextlib.nullcontext
+        if way == "detect_anomaly":
+            around = torch.autograd.detect_anomaly
+        elif way != "plain":
+            stack.callback(check_trace, path)
+            recording = stack.enter_context(recorder.Recorder(path, watch=way == "watched", tensor_budget=BUDGET))
+            around = recording.step
+
+        def run():
+            with around():
+                step()
+
+        for _ in range(WARM_UP):
+            run()
+        yield run
+
+
+def check_trace(path):
+    if (finding := analyse(path)).verdict != "clean":
+        print(f"THE TRACE IS {finding.verdict}: {finding.gaps}")
+
+
+def milliseconds(action):
+    torch.accelerator.synchronize()
+    clock = time.perf_counter if gauges is None else time.process_time
+    samples = []
+    for _ in range(TIMED):
+        start = clock()
+        action()
+        torch.accelerator.synchronize()
+        samples.append(clock() - start)
+    return 1000 * statistics.median(samples)
+
+
+def report_time():
+    for label, make in (("host", tiny_step), ("step", full_step))[: 2 if gauges is None else 1]:
+        step, taken = make(), {}
+        for way in ("plain", "detect_anomaly", "recorded", "watched"):
+            with under(way, step) as run:
+                if gauges is None:
+                    torch.cuda.reset_peak_memory_stats()
+                taken[way] = milliseconds(run)
+            peak = torch.cuda.max_memory_allocated() / GIB if gauges is None else 0
+            print(f"{label} {way:15}{taken[way]:7.1f} ms {taken[way] / taken['plain']:5.2f}x plain {peak:6.2f} GiB")
+        print(f"{label}: recorded / detect_anomaly = {taken['recorded'] / taken['detect_anomaly']:.2f}")
+
+
+@contextlib.contextmanager
+def only_free(size, step):
+    """Leaves that much beside the plain step's peak."""
+    if gauges is not None:
+        gauges.peak = 0
+        step()
+        gauges.limit = gauges.peak + size
+        yield
+        gauges.limit = 0
+        return
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - size, 0), dtype=torch.uint8, device=DEVICE)
+    yield
+    del ballast
+
+
+def report_counts():
+    for fused, sizes in ((True, (40, 8, 0.5)), (False, (8,))):
+        step = full_step(fused=fused)
+        with under("plain", step) as run:
+            plain = cost_of(run)
+        print(f"{'fused' if fused else 'foreach'} AdamW: the plain step has {plain}")
+        for way, free in [*(("recorded", free) for free in sizes), ("watched", 8)]:
+            with only_free(int(free * GIB), step), under(way, step) as run:
+                cost, took = cost_of(run), f", {milliseconds(run):.1f} ms" if gauges is None else ""
+            extra = f"{cost.launches - plain.launches} more launches, {cost.waits - plain.waits} more waits"
+            print(f"  {way}, {free} GiB free: {extra}{took}")
+
+
+def report_kernel():
+    def flat(dtype):
+        return torch.randn(2**30 // dtype.itemsize, device=DEVICE).to(dtype)
+
+    cases = {
+        "float32": lambda: flat(torch.float32),
+        "bfloat16": lambda: flat(torch.bfloat16),
+        "float16": lambda: flat(torch.float16),
+        "bfloat16 heads": lambda: flat(torch.bfloat16).view(-1, 1024, 16, 64).transpose(1, 2),
+        "bfloat16 channels last": lambda: flat(torch.bfloat16).view(-1, 32, 32, 256).permute(0, 3, 1, 2),
+        "float32 masked": lambda: flat(torch.float32).clamp(min=0).log(),
+        "float64": lambda: flat(torch.float64),
+        "float8": lambda: flat(torch.float8_e4m3fn),
+    }
+    source = flat(torch.float32)
+    summing = milliseconds(source.sum)
+    print(f"1 GiB: torch.sum takes {summing:.2f} ms")
+    for name, make in cases.items():
+        batch = [stats.Elements.of(make())]
+        took = milliseconds(lambda batch=batch: [stats.Flight(batch) for _ in range(10)]) / 10
+        print(f"  {name:23}{took:6.2f} ms {2**30 / took / 1e9:5.2f} TB/s {took / summing:6.2f}x")
+
+
+def report_profile():
+    if gauges is None:
+        with under("recorded", full_step()) as run:
+            spent = Counter()
+            for event in device_events(run):
+                if event.device_type.name == "CUDA":
+                    is_ours = event.name in ("read_parts", "join_parts") or "Pinned" in event.name
+                    spent[event.name if is_ours else "the step's own kernels"] += event.device_time / 1000
+        print("device ms:", {name: round(took, 2) for name, took in spent.most_common()})
+    with under("recorded", tiny_step()) as run, torch.autograd.set_multithreading_enabled(False):
+        with cProfile.Profile() as profiler:
+            run()
+        pstats.Stats(profiler).sort_stats("cumulative").print_stats("recorder/", 40)
 
 
 def main():
-    device = "cpu" if "--dry-run" in sys.argv else "cuda"
-    if device == "cuda" and not torch.cuda.is_available():
-        sys.exit("no CUDA device")
-    batch = next((int(argument) for argument in sys.argv[1:] if argument.isdigit()), 16)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["time", "counts", "kernel"] if gauges is None else ["time", "counts"]
+    )
     warnings.filterwarnings("ignore", "Anomaly Detection")
-    step = gpt2_step(device, batch)
-    results = {"plain": measure(step, device), "detect_anomaly": measure(step, device, torch.autograd.detect_anomaly)}
-    with tempfile.TemporaryDirectory() as folder:
-        with recorder.Recorder(Path(folder, "run.h5")) as recording:
-            results["recorder"] = measure(step, device, recording.step)
-        with Trace(Path(folder, "run.h5")) as trace:
-            ops, gaps = trace.op_count // trace.step_count, trace.gaps
-    hardware = torch.cuda.get_device_name() if device == "cuda" else "dry run on the CPU"
-    print(f"{hardware}, torch {torch.__version__}, batch {batch}, {ops:,} ops a step, gaps: {list(gaps)}")
-    for name, (seconds, peak) in results.items():
-        print(f"{name:15}{seconds * 1e3:8.1f} ms {seconds / results['plain'][0]:6.2f}x {peak / 2**30:7.2f} GiB")
+    backlog._MOST_BYTES //= SHRINK**2
+    print(f"{torch.cuda.get_device_name() if gauges is None else 'the stand-in'}, torch {torch.__version__}")
+    for part in parser.parse_args().parts:
+        globals()[f"report_{part}"]()
 
 
 if __name__ == "__main__":

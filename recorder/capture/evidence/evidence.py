@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from recorder.capture.evidence import positions, snapshots
+from recorder.capture.evidence.alibis import Alibis
+from recorder.capture.evidence.bounds import Bounds
 from recorder.capture.evidence.holds import HeldCall, Holds, destroyed_operands
 from recorder.capture.evidence.witnesses import only_carries, witnesses
 from recorder.capture.ledger.backlog import Backlog
@@ -17,10 +19,10 @@ from recorder.capture.ledger.calls import Call
 from recorder.capture.ledger.rows import Rows
 from recorder.capture.ledger.storages import Value
 from recorder.capture.ledger.values import Values
-from recorder.internals.operators import Growth
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import can_be_touched, unwrapped
 from recorder.options import Options
+from recorder.stats import Elements
 from recorder.tracefile.schema import Kind, OperandFlag
 
 _BAD_STEPS_SAVED_PER_SITE = 4
@@ -44,7 +46,9 @@ class Evidence:
         self._rows = rows
         self._values = values
         self._backlog = backlog
-        self.holds = Holds(rows, values, backlog, options.tensor_budget)
+        self._holds = Holds(rows, values, backlog)
+        self._alibis = Alibis(rows, values)
+        self._bounds = Bounds()
         self._options = options
         self._report_remark = report_remark
         self._budget = options.tensor_budget if options.keep_data else 0
@@ -65,6 +69,7 @@ class Evidence:
         self._position_bytes = 0
         self._saved: set[int] = set()
         self._mapped: set[int] = set()
+        self._bounds.clear()
 
     def release(self, *, inputs: bool) -> None:
         """Adds the positions that are held to the step's rows, and with `inputs` the saved inputs too."""
@@ -78,27 +83,22 @@ class Evidence:
             self._bad_steps_saved.update(self._held_sites)
         self._held_bytes, self._held_sites = 0, set()
 
-    def copy_originals(self, call: Call) -> dict[int, torch.Tensor] | None:
+    def copy_originals(self, call: Call) -> dict[int, Elements] | None:
         """Copies what an in-place op is about to destroy, unless the operands show that it can make nothing bad."""
-        is_requested = self._is_requested(call)
+        is_safe = self._bounds.rules_out_harm(call) and not self._is_requested(call)
+        if is_safe and not self._backlog.is_pending:
+            return None
         with Unobserved():
-            if self._backlog.is_pending:
-                may_go_bad = call.operator.growth is not Growth.NEVER
-                if (held := self.holds.save_from(call, keeps_operands=may_go_bad or is_requested)) is not None:
-                    return held
-            if _cannot_go_bad(call) and not is_requested:
-                return None
-            places = (
-                each for each in destroyed_operands(call, self._options.tensor_budget) if call.inputs[each].measurement
-            )
-            return {place: snapshots.copy_of(call.tensors[place], call.inputs[place].layout) for place in places}
+            return self._holds.save_from(call, [] if is_safe else destroyed_operands(call, self._options.tensor_budget))
 
     def examine(self, call: Call) -> None:
         """Call inside `Unobserved`, before the op's row is written."""
-        if (call.operator.is_view or call.operator.allocates) and not self._is_requested(call):
+        is_requested = self.has_requests and self._is_requested(call)
+        if (call.operator.is_view or call.operator.allocates) and not is_requested:
             return
         if any(map(self._backlog.is_waiting, (*call.outputs, *call.inputs))):
-            self._backlog.when_measured(partial(self._examine_held, self.holds.hold_call(call)))
+            may_be_bad = not (call.form.written and self._bounds.note_results(call)) or is_requested
+            self._backlog.when_measured(partial(self._examine_held, self._holds.hold_call(call, may_be_bad=may_be_bad)))
         else:
             self._examine(call)
 
@@ -113,14 +113,32 @@ class Evidence:
                 self._rows.add_note(*_tensor_note(0, value, tensor))
 
     def _examine_held(self, call: HeldCall) -> None:
-        is_requested = self._is_requested(call)
-        is_wanted = is_requested or any(value.kinds for value in call.outputs)
-        if is_wanted and call.take_back_tensors(needs_all=is_requested):
+        """Looking at a device's tensors waits for it, so the masks of a healthy step are passed over."""
+        is_requested = self.has_requests and self._is_requested(call)
+        scratch = call.operator.facts.scratch
+        bad = [
+            output
+            for output, value in enumerate(call.outputs)
+            if value.kinds and (output not in scratch or value.kinds & Kind.NAN)
+        ]
+        if not (is_requested or (bad and not self._is_routine(call, bad))):
+            return
+        if not all(only_carries(call, output) for output in bad):
+            self._alibis.look_for(call)
+        if call.take_back_tensors(needs_all=is_requested):
             self._examine(call)
+
+    def _is_routine(self, call: Call, bad: list[int]) -> bool:
+        if any(map(positions.is_worth_mapping, (*call.inputs, *call.outputs))):
+            return False
+        if _is_fill(call) and _site_of(call) in self._born_at:
+            return all(call.outputs[output].kinds == Kind.NEG_INF for output in bad)
+        carries = all(only_carries(call, output) and not _reduces_inf(call, output) for output in bad)
+        return carries and not (call.operator.moves and positions.is_worth_routing(call))
 
     def _examine(self, call: Call) -> None:
         bad = [output for output, value in enumerate(call.outputs) if value.kinds and not call.operator.is_view]
-        if any(not only_carries(call, output) for output in bad):
+        if not isinstance(call, HeldCall) and any(not only_carries(call, output) for output in bad):
             self._verify_inputs(call)
         born = [output for output in bad if not only_carries(call, output)]
         for output in born:
@@ -135,9 +153,6 @@ class Evidence:
 
     def _verify_inputs(self, call: Call) -> None:
         """Before an op is blamed, makes sure that nothing wrote its inputs unseen."""
-        if isinstance(call, HeldCall):
-            self.holds.verify_inputs(call)
-            return
         written = {call.inputs[place].storage() for place in call.form.written}
         for place, value in enumerate(call.inputs):
             if call.form.access[place] & _READ and value.storage() not in written:
@@ -157,7 +172,7 @@ class Evidence:
         self._position_bytes += len(note.data) + 200
 
     def _save_birth(self, call: Call) -> None:
-        site = (call.site.stack_id, call.operator.string_id)
+        site = _site_of(call)
         operands = _operands(call)
         size = sum(snapshots.saved_size(value.layout) for value, _ in operands)
         is_first = site not in self._born_at
@@ -168,9 +183,8 @@ class Evidence:
             self._first_birth_bytes -= size
             self._write(call, operands)
             return
-        is_fill = call.operator.moves or call.operator.key == "aten.fill"
         room = min(self._budget, self._bad_step_bytes) - self._held_bytes
-        if not is_fill and size <= room and self._bad_steps_saved[site] < _BAD_STEPS_SAVED_PER_SITE:
+        if not _is_fill(call) and size <= room and self._bad_steps_saved[site] < _BAD_STEPS_SAVED_PER_SITE:
             self._held += _notes(call, operands, self._held_values)
             self._held_sites.add(site)
             self._held_bytes += size + 200
@@ -198,6 +212,14 @@ class Evidence:
     def _write(self, call: Call, tensors: list[tuple[Value, torch.Tensor]]) -> None:
         for note in _notes(call, tensors, self._saved):
             self._rows.add_note(*note)
+
+
+def _site_of(call: Call) -> tuple[int, int]:
+    return call.site.stack_id, call.operator.string_id
+
+
+def _is_fill(call: Call) -> bool:
+    return call.operator.moves or call.operator.key == "aten.fill"
 
 
 def _can_be_saved(value: Value) -> bool:
@@ -228,31 +250,6 @@ def _reduces_inf(call: Call, output: int) -> bool:
     value = call.outputs[output]
     shrinks = any(operand.kinds and operand.layout.numel > value.layout.numel for operand in call.inputs)
     return shrinks and not value.kinds & Kind.NAN and not call.operator.moves
-
-
-def _cannot_go_bad(call: Call) -> bool:
-    growth = call.operator.growth
-    if growth is Growth.NEVER:
-        return True
-    if growth is Growth.ANY:
-        return False
-    limit = call.inputs[call.form.written[0]].layout.safe_peak
-    for value in call.inputs:
-        measurement = value.measurement
-        if measurement is None or measurement.kinds or measurement.peak > limit or value.layout.safe_peak < limit:
-            return False
-    if not all(abs(scalar) <= limit for scalar in call.scalars):
-        return False
-    return growth is Growth.PRODUCT or _smallest_divisor(call) * limit >= 1
-
-
-def _smallest_divisor(call: Call) -> float:
-    divisors = [call.inputs[place] for place in call.form.divisors]
-    if divisors:
-        return min(value.measurement.floor if value.measurement else 0.0 for value in divisors)
-    if call.scalars:
-        return min(map(abs, call.scalars))
-    return abs(float(call.form.arguments.get("other") or 0))
 
 
 def _classes_only(witness: dict[str, Any]) -> dict[str, Any]:

@@ -1,60 +1,48 @@
-"""Holds the tensors of ops whose summaries have yet to arrive, within a budget, in case one turns out to be bad."""
+"""Holds the tensors of ops whose summaries have yet to arrive, in case one turns out to be bad."""
 
-import copy
-from itertools import repeat
 from typing import Any
 
 import torch
 
 from recorder import stats
 from recorder.capture.evidence import snapshots
-from recorder.capture.evidence.positions import substitute
-from recorder.capture.evidence.witnesses import only_carries
 from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.calls import Call
-from recorder.capture.ledger.rows import Rows, packer
-from recorder.capture.ledger.storages import Storage, Value
+from recorder.capture.ledger.rows import Rows
+from recorder.capture.ledger.storages import Value
 from recorder.capture.ledger.values import Values
-from recorder.internals.tensors import unwrapped
-from recorder.stats import Measurement
-from recorder.stats.elements import has_memory
-from recorder.tracefile.schema import STEP_TABLES, OperandFlag
+from recorder.stats import Elements, Measurement
+from recorder.tracefile.schema import OperandFlag
 
 _READ = int(OperandFlag.READ)
-_OPERAND_SIZE = STEP_TABLES["operands"].itemsize
-_SHARE_OF_FREE_MEMORY = 8  # an eighth
-_pack_operand = packer("operands")
 
 
-class _Hold:
-    """A value's elements: an alias, which autograd does not count as a user, or a copy once an op overwrites them."""
+class Hold:
+    """A value's elements: where they are, or a copy once an op overwrites them."""
 
-    __slots__ = ("found", "is_checked", "tensor", "value")
+    __slots__ = ("elements", "found", "is_checked", "is_worth_copying", "value")
 
-    def __init__(self, value: Value, tensor: torch.Tensor) -> None:
-        self.value = value
-        self.tensor = unwrapped(tensor).data
-        self.is_checked = False
+    def __init__(self, value: Value, elements: Elements | None) -> None:
+        self.value, self.elements = value, elements
+        self.is_worth_copying = self.is_checked = False
         self.found: Measurement | None = None
 
-    def intact(self) -> torch.Tensor | None:
-        """The tensor, unless something has written or freed it unseen."""
-        if not self.is_checked:
-            self.is_checked, self.found = True, stats.measure(self.tensor)
-        return self.tensor if self.found and self.value.may_be(self.found) else None
+    def tensor(self) -> torch.Tensor | None:
+        return self.elements.tensor() if self.elements else None
 
-    def overlaps(self, other: Value) -> bool:
-        own = self.value
-        start, other_start = own.offset * own.layout.itemsize, other.offset * other.layout.itemsize
-        ends = start + own.layout.span * own.layout.itemsize, other_start + other.layout.span * other.layout.itemsize
-        return start < ends[1] and other_start < ends[0]
+    def intact(self) -> torch.Tensor | None:
+        """The tensor, unless something has written or freed it unseen. It waits for the device."""
+        tensor = self.tensor()
+        if tensor is not None and not self.is_checked:
+            self.is_checked, self.found = True, stats.measure(tensor)
+        return tensor if self.found and self.value.may_be(self.found) else None
 
 
 class HeldCall(Call):
     __slots__ = ("held_inputs", "held_outputs", "operands_start")
 
-    held_inputs: list[_Hold | None]
-    held_outputs: list[_Hold | None]
+    held_inputs: list[Hold | None]
+    held_outputs: list[Hold | None]
     operands_start: int
 
     def operand(self, place: int) -> torch.Tensor | None:
@@ -63,6 +51,7 @@ class HeldCall(Call):
 
     def take_back_tensors(self, *, needs_all: bool) -> bool:
         """False if a bad result is lost: no evidence is better than that of other elements."""
+        self.results = []
         for value, hold in zip(self.outputs, self.held_outputs, strict=True):
             is_needed = value.kinds or (needs_all and hold)
             result = (hold.intact() if hold else None) if is_needed else torch.empty(0, device="meta")
@@ -77,112 +66,78 @@ class HeldCall(Call):
         """`positions.route` needs the elements of indices, only the shape of the rest, and gives up at None."""
         if not self.inputs[place].layout.dtype.is_floating_point:
             return self.operand(place)
-        hold = self.held_inputs[place]
-        return hold.tensor if hold else self.results[0] if place in self.form.written else None
+        tensor = hold.tensor() if (hold := self.held_inputs[place]) else None
+        return self.results[0] if tensor is None and place in self.form.written else tensor
 
 
 class Holds:
-    """Call inside `Unobserved`."""
+    """Call inside `Unobserved`. They last as long as the backlog's batches, which count their memory."""
 
-    def __init__(self, rows: Rows, values: Values, backlog: Backlog, budget: int) -> None:
+    def __init__(self, rows: Rows, values: Values, backlog: Backlog) -> None:
         self._rows = rows
         self._values = values
         self._backlog = backlog
-        self._budget = budget
-        self._release()
 
-    def _release(self) -> None:
-        self._holds: dict[int, _Hold] = {}  # by value
-        self._aliases: dict[Storage, list[_Hold]] = {}
-        self._bytes = 0
-        self._room: int | None = None
-
-    def make_room(self) -> None:
-        """Call between ops."""
-        if self._room is not None and self._bytes > self._room:
+    def save_from(self, call: Call, places: list[int]) -> dict[int, Elements]:
+        """Copies what is held of the memory that the op is about to write, and its operands at these places."""
+        targets = {place: self._values.elements_of(call.tensors[place]) for place in call.form.written}
+        written = [(each.memory, call.inputs[place]) for place, each in targets.items() if each]
+        self._backlog.before_write(memory for memory, _ in written)
+        doomed = self._take_holds_within(written)
+        if sum(snapshots.saved_size(value.layout) for value in doomed) > self._backlog.room:
             self._backlog.settle()
+            doomed = {}
+        sources = {value: holds[0].elements for value, holds in doomed.items()}
+        sources |= {call.inputs[place]: targets[place] for place in places}
+        copies = snapshots.copies_of({value: each for value, each in sources.items() if each})
+        for value, holds in doomed.items():
+            for hold in holds:
+                hold.elements = copies.get(value)
+        for each in copies.values() if self._backlog.is_pending else ():
+            self._backlog.open.keep(each.memory)
+        return {place: copies[call.inputs[place]] for place in places if call.inputs[place] in copies}
 
-    def save_from(self, call: Call, *, keeps_operands: bool) -> dict[int, torch.Tensor] | None:
-        """Copies what is held of the memory that the op is about to write, and the operands that it will destroy.
-
-        None if its operands' summaries are known by now.
-        """
-        targets = [call.inputs[place] for place in call.form.written]
-        if self._bytes + sum(snapshots.saved_size(hold.value.layout) for hold in self._within(targets)) > (
-            self._room or 0
-        ):
-            self._backlog.settle()
-        if not (self._holds or any(map(self._backlog.is_waiting, call.inputs))):
-            return None
-        places = destroyed_operands(call, self._room or self._budget) if keeps_operands else []
-        holds = {place: self._hold(call.inputs[place], call.tensors[place]) for place in places}
-        for hold in self._within(targets):
-            self._aliases[hold.value.storage()].remove(hold)  # type: ignore[index]
-            self._bytes += snapshots.saved_size(hold.value.layout)
-            if has_memory(hold.tensor):  # FSDP frees a storage by resizing it, and an op may write it again later
-                hold.tensor = snapshots.copy_of(hold.tensor, hold.value.layout)
-        return {place: hold.tensor for place, hold in holds.items() if hold}
-
-    def hold_call(self, call: Call) -> HeldCall:
+    def hold_call(self, call: Call, *, may_be_bad: bool) -> HeldCall:
         held = HeldCall()
-        for name in Call.__slots__:
-            setattr(held, name, getattr(call, name, None))
-        held.held_inputs = [self._hold_input(call, place) for place in range(len(call.inputs))]
-        held.held_outputs = [self._hold(*pair) for pair in zip(call.outputs, call.results, strict=True)]
+        held.operator, held.form, held.site, held.module_id = call.operator, call.form, call.site, call.module_id
+        held.scalars, held.generator_state, held.index = call.scalars, call.generator_state, call.index
+        held.inputs, held.outputs, held.lanes, held.originals = call.inputs, call.outputs, call.lanes, None
         held.operands_start = len(self._rows.operands)
-        held.tensors, held.results, held.originals, held.args, held.kwargs = [], [], None, (), {}
-        if call.operator.moves:
-            blanks = repeat(torch.empty(0, device="meta"))
-            held.args = tuple(substitute(argument, blanks) for argument in call.args)
-            held.kwargs = {key: substitute(argument, blanks) for key, argument in call.kwargs.items()}
+        hold, overwritten = self._hold, call.overwritten_places() if call.form.written else ()
+        held.held_inputs = [
+            None if place in overwritten else hold(value, call.tensors[place], may_be_bad)
+            for place, value in enumerate(call.inputs)
+        ]
+        for place, original in call.originals.items() if call.originals else ():
+            held.held_inputs[place] = Hold(call.inputs[place], original)
+        pairs = zip(call.outputs, call.results, strict=True)
+        held.held_outputs = [hold(value, tensor, True) if may_be_bad else None for value, tensor in pairs]
         return held
 
-    def verify_inputs(self, call: HeldCall) -> None:
-        """An input that has changed since its summary did so before the op, if that explains the op's result."""
-        for place, hold in enumerate(call.held_inputs):
-            if hold and call.form.access[place] & _READ and hold.intact() is None and hold.found:
-                self._try_as_found(call, place, hold, hold.found)
+    def _take_holds_within(self, written: list[tuple[torch.UntypedStorage, Value]]) -> dict[Value, list[Hold]]:
+        """Those that are worth a copy. The others lose their elements."""
+        doomed: dict[Value, list[Hold]] = {}
+        for batch in self._backlog.batches:
+            for memory, target in written if batch.holds else ():
+                holds = batch.holds.get(id(memory), {})
+                for hold in [holds.pop(value) for value in list(holds) if value.overlaps(target)]:
+                    if hold.is_worth_copying:
+                        doomed.setdefault(hold.value, []).append(hold)
+                    else:
+                        hold.elements = None
+        return doomed
 
-    def _try_as_found(self, call: HeldCall, place: int, hold: _Hold, found: Measurement) -> None:
-        stale = call.inputs[place]
-        supposed = call.inputs[place] = copy.copy(stale)
-        supposed.measurement = found
-        explains = any(value.kinds and only_carries(call, output) for output, value in enumerate(call.outputs))
-        call.inputs[place] = stale
-        if explains and found.kinds & ~stale.kinds:
-            call.inputs[place] = value = self._values.as_found(stale, found)
-            call.held_inputs[place] = _Hold(value, hold.tensor)
-            row = call.operands_start + place * _OPERAND_SIZE
-            flags = self._rows.operands[row + _OPERAND_SIZE - 1]
-            self._rows.operands[row : row + _OPERAND_SIZE] = _pack_operand(value.index, flags)
-
-    def _within(self, targets: list[Value]) -> list[_Hold]:
-        candidates = ((hold, target) for target in targets for hold in self._aliases.get(target.storage(), ()))  # type: ignore[arg-type]
-        return list(dict.fromkeys(hold for hold, target in candidates if hold.overlaps(target)))
-
-    def _hold_input(self, call: Call, place: int) -> _Hold | None:
-        value = call.inputs[place]
-        if value.index in self._holds or not (call.form.written and call.is_overwritten(place)):
-            return self._hold(value, call.tensors[place])
-        if not (call.originals and place in call.originals):
+    def _hold(self, value: Value, tensor: torch.Tensor, is_worth_copying: bool) -> Hold | None:
+        if not value.measured or (elements := self._values.elements_of(tensor)) is None:
             return None
-        self._bytes += snapshots.saved_size(value.layout)
-        return _Hold(value, call.originals[place])
-
-    def _hold(self, value: Value, tensor: torch.Tensor) -> _Hold | None:
-        storage = value.storage()
-        if value.index in self._holds:
-            return self._holds[value.index]
-        if storage is None or not (value.layout.is_dense and value.measured):
-            return None
-        hold = self._holds[value.index] = _Hold(value, tensor)
-        if self._room is None:
-            free = torch.cuda.mem_get_info(hold.tensor.device)[0] if hold.tensor.is_cuda else 0
-            self._room = max(self._budget, free // _SHARE_OF_FREE_MEMORY)
-            self._backlog.when_measured(self._release)
-        if storage not in self._aliases and not storage.trusted:  # parameters and their state stay alive anyway
-            self._bytes += hold.tensor.untyped_storage().nbytes()
-        self._aliases.setdefault(storage, []).append(hold)
+        batch = self._backlog.open
+        if (holds := batch.holds.get(id(elements.memory))) is None:
+            holds = batch.holds[id(elements.memory)] = {}
+            batch.keep(elements.memory)
+        hold: Hold | None = holds.get(value)
+        if hold is None:
+            hold = holds[value] = Hold(value, elements)
+        hold.is_worth_copying |= is_worth_copying
         return hold
 
 
@@ -190,8 +145,9 @@ def destroyed_operands(call: Call, room: int) -> list[int]:
     """The places of the operands that an op reads and overwrites, as many as fit."""
     places = []
     for place in call.form.written:
-        layout = call.inputs[place].layout
-        if call.form.access[place] & _READ and layout.is_dense and (size := snapshots.saved_size(layout)) <= room:
+        value = call.inputs[place]
+        is_wanted = call.form.access[place] & _READ and value.layout.is_dense and value.measured
+        if is_wanted and (size := snapshots.saved_size(value.layout)) <= room:
             places.append(place)
             room -= size
     return places

@@ -3,8 +3,6 @@
 Call inside `Unobserved`.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -21,9 +19,17 @@ _INDEX_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
 
 
 def is_worth_mapping(value: Value) -> bool:
-    limit = _MAX_MASK_ELEMENTS if value.kinds == Kind.NEG_INF else _MAX_ELEMENTS
     layout = value.layout
-    return bool(value.kinds) and layout.is_plain and layout.numel <= limit and max(value.counts) < layout.numel
+    return bool(value.kinds) and layout.is_plain and layout.numel <= _limit(value) and max(value.counts) < layout.numel
+
+
+def is_worth_routing(call: Call) -> bool:
+    result = call.outputs[0]
+    return result.layout.numel <= _limit(result) and sum(result.counts) <= _MAX_ROUTES
+
+
+def _limit(value: Value) -> int:
+    return _MAX_MASK_ELEMENTS if value.kinds == Kind.NEG_INF else _MAX_ELEMENTS
 
 
 def position_map(tensor: torch.Tensor) -> bytes:
@@ -41,31 +47,21 @@ def route(call: Call) -> bytes | None:
         return None
     carriers = [place for place in places if call.inputs[place].layout.dtype not in _INDEX_DTYPES]
     sizes = [call.inputs[place].layout.numel for place in carriers]
-    limit = _MAX_MASK_ELEMENTS if call.outputs[0].kinds == Kind.NEG_INF else _MAX_ELEMENTS
     is_plain = all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)
     if not (is_plain and all(value.layout.is_plain for value in call.inputs)):
         return None
-    if max(sum(sizes), call.outputs[0].layout.numel) > limit or sum(call.outputs[0].counts) > _MAX_ROUTES:
+    if sum(sizes) > _limit(call.outputs[0]) or not is_worth_routing(call):
         return None
     starts = np.cumsum([0, *sizes])
-    stand_ins = list(call.tensors)
+    stand_ins = [tensor if place in carriers else tensor.cpu() for place, tensor in enumerate(call.tensors)]
     for place, start, size in zip(carriers, starts.tolist(), sizes, strict=False):
-        labels = -1 - torch.arange(start, start + size, dtype=torch.float64, device=call.tensors[place].device)
+        labels = -1 - torch.arange(start, start + size, dtype=torch.float64, device="cpu")  # MPS has no float64
         stand_ins[place] = labels.view(call.tensors[place].shape)
-    remaining = iter(stand_ins)
-    args = [substitute(argument, remaining) for argument in call.args]
-    moved = call.operator.func(*args, **{key: substitute(item, remaining) for key, item in call.kwargs.items()})
-    targets = (~torch.isfinite(numbers_of(call.results[0]))).reshape(-1).nonzero().reshape(-1)
-    sources = (-1 - moved.reshape(-1)[targets]).cpu().numpy().astype(np.int64)
+    args, kwargs = call.form.rebuild(stand_ins, [0.0] * len(call.scalars))
+    moved = call.operator.func(*args, **kwargs)
+    targets = (~torch.isfinite(numbers_of(call.results[0]))).reshape(-1).nonzero().reshape(-1).cpu()
+    sources = (-1 - moved.reshape(-1)[targets]).numpy().astype(np.int64)
     is_moved = sources >= 0
     owners = np.searchsorted(starts, sources[is_moved], side="right") - 1
-    columns = (targets.cpu().numpy()[is_moved], np.array(carriers)[owners], sources[is_moved] - starts[owners])
+    columns = (targets.numpy()[is_moved], np.array(carriers)[owners], sources[is_moved] - starts[owners])
     return np.stack(columns, axis=1).astype("<i8").tobytes()
-
-
-def substitute(argument: Any, stand_ins: Any) -> Any:
-    if isinstance(argument, torch.Tensor):
-        return next(stand_ins)
-    if isinstance(argument, list | tuple):
-        return [substitute(item, stand_ins) for item in argument]
-    return 0.0 if isinstance(argument, float) else argument

@@ -1,12 +1,15 @@
 """Copies of tensors that keep their strides, since a kernel's rounding can depend on them. Call inside `Unobserved`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from recorder.capture.ledger.layouts import Layout
+from recorder.capture.ledger.storages import Value
 from recorder.internals.tensors import unwrapped
+from recorder.stats import Elements
 
 
 def _is_sparse_view(layout: Layout) -> bool:
@@ -24,11 +27,26 @@ def _alias(tensor: Any, shape: Sequence[int], strides: Sequence[int]) -> torch.T
     return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
 
 
-def copy_of(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    tensor = unwrapped(tensor)
-    if _is_sparse_view(layout):
-        return _alias(tensor, tensor.shape, tensor.stride()).clone()
-    return _alias(tensor, [layout.span], [1]).clone().as_strided(tensor.shape, tensor.stride())
+def copies_of(sources: dict[Value, Elements]) -> dict[Value, Elements]:
+    """Those of one dtype and device take one launch. What has been freed, or finds no memory, is left out."""
+    copies: dict[Value, Elements] = {}
+    groups: dict[object, dict[Value, torch.Tensor]] = {}
+    with suppress(torch.OutOfMemoryError):
+        for value, source in sources.items():
+            if (tensor := source.tensor()) is None:
+                continue
+            if _is_sparse_view(value.layout):
+                copies[value] = Elements.of(tensor.clone())
+            else:
+                spans = groups.setdefault((tensor.dtype, tensor.device), {})
+                spans[value] = _alias(tensor, [source.extent.span], [1])
+        for spans in groups.values():
+            joined = torch.cat([span.view(torch.uint8) if span.itemsize == 1 else span for span in spans.values()])
+            offset = 0
+            for value, span in spans.items():
+                copies[value] = Elements(sources[value].extent, joined.untyped_storage(), offset)
+                offset += len(span)
+    return copies
 
 
 def saved_form(tensor: torch.Tensor, layout: Layout) -> tuple[str, bytes]:

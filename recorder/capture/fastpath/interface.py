@@ -31,6 +31,7 @@ def of_the_hooks(observer: Observer, autograd: Autograd, gate: Gate, writer: OpW
         (writer._loop.backward_depth, writer._backlog.is_pending, writer._modules.name_in),
         (writer._graph.nodes, writer._graph.forward_ops, writer._stepper.steps, writer._stepper.flush),
         (writer.finish, writer.refuse, writer._write_row, writer._limit_backlog),
+        (writer._launch_before, writer.frees_memory_for),
     ]
 
 
@@ -40,7 +41,7 @@ def of_the_parts(
     return [
         (values._rows, values._layouts, values._storages, values._storage_count, values._stamp, values.look),
         (values.read, values.written, values.returned, values._locate, values._first_read, values._view),
-        (values._measure, values._attach, sites._sites, sites.site_of, sites._new_site),
+        (values._measure, values._attach, values._backlog.share, sites._sites, sites.site_of, sites._new_site),
         (rows.step, rows.op_count, rows.value_count, rows.keeps_samples),
         (rows.ops, rows.operands, rows.scalars, rows.values, rows.summaries, rows.gradients, rows.marks),
         (steps.end_is_due, steps.end_if_due, steps.counts_module_calls, steps.inside_outermost_module),
@@ -56,7 +57,7 @@ def of_an_op(call: Call, operator: Operator, form: Form, site: Site, node: NodeS
         (call.scalars, call.inputs, call.originals, call.generator_state, call.index, call.results, call.outputs),
         (call.lanes, operator.name, operator.string_id, operator.forms, operator.call, operator.method),
         (operator.is_ordinary, operator.runs_bare, operator.only_reads_out, operator.is_clone, operator.growth),
-        (operator.allocates, operator.keeps_elements, operator.reorders),
+        (operator.allocates, operator.keeps_elements, operator.reorders, operator.needs_launch, operator.is_view),
         (form.string_id, form.access, form.written, form.lanes, form.divisors, form.is_non_blocking),
         (site.stack_id, site.phase, site.flags, site.own_flags, site.module_depth, site.outermost_call_depth),
         (node.index, node.has_returned, node.maker.stack_id, node.maker.module_id, ops.last_counter, ops.add),
@@ -69,5 +70,5 @@ def of_a_value(value: Value, storage: Storage, layout: Layout) -> list[object]:
         (value.measured, value.measurement, storage.id, storage.version, storage.flags, storage.stamp, storage.values),
         (storage.earlier, storage.names, storage.trusted, storage.watcher, storage.model_pass, storage.trail),
         (layout.string_id, layout.dtype, layout.numel, layout.itemsize, layout.span, layout.plan, layout.safe_peak),
-        (layout.is_plain, layout.is_inexact),
+        (layout.is_plain, layout.is_inexact, layout.is_late),
     ]

@@ -32,11 +32,11 @@ from recorder.stacks.sites import Sites
 from recorder.stacks.variables import frames_from
 from recorder.stats import Measurement
 
-_TENSOR_MEMBERS = "dtype shape is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage numel"
+_TENSOR_MEMBERS = "dtype shape device is_cpu is_leaf requires_grad is_neg stride storage_offset untyped_storage numel"
 
 
 def _objects_for_c() -> dict[str, object]:
-    named = (Call, Value, Storage, Measurement, ForwardOp, torch.Tensor, torch.nn.Parameter)
+    named = (Call, Value, Storage, Measurement, ForwardOp, torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError)
     return {
         **{each.__name__: each for each in named},
         **{name: getattr(torch._C.TensorBase, name) for name in _TENSOR_MEMBERS.split()},

@@ -16,7 +16,7 @@ from recorder.capture.ledger.values import Values
 from recorder.capture.writer import OpWriter
 from recorder.internals.operators import Operator
 from recorder.internals.tensors import PLAIN_TYPES, memory_of, size_of
-from recorder.stats import Measurement
+from recorder.stats import Elements, Measurement
 from recorder.tracefile.schema import OperandFlag, ValueFlag
 from recorder.tracefile.strings import Strings
 
@@ -57,22 +57,26 @@ class ForeignCall:
         self._inputs: dict[int, torch.Tensor] = {}  # what its kernels may have read, by id
         self._suspects: list[torch.Tensor] = []
         self._baselines: dict[int, _Baseline] = {}  # by storage
-        self._originals: dict[int, torch.Tensor] = {}  # by storage
+        self._originals: dict[int, Elements] = {}  # by storage
         self._room = 0 if ledger.spares_inputs.get(call.operator.name) else ledger.budget
         self._ops = self._bad_temporaries = 0
         self._has_overwritten = False
         self.add_inputs(tensors)
 
     def add_inputs(self, tensors: list[torch.Tensor]) -> None:
+        to_copy: dict[Value, Elements] = {}  # to save with a nan that is born in place
         for tensor in filter(_is_followed, tensors):
             storage = self._values.storage_of(tensor)
             if storage.id not in self._baselines:
-                self._note(tensor)
-                size = size_of(tensor)
-                if size <= self._room and not _is_unwritten(storage):  # to save with a nan that is born in place
-                    self._room -= size
-                    self._originals[storage.id] = snapshots.copy_of(tensor, self._baselines[storage.id].value.layout)
+                value, elements = self._note(tensor).value, self._values.elements_of(tensor)
+                if elements and size_of(tensor) <= self._room and not _is_unwritten(storage):
+                    self._room -= size_of(tensor)
+                    to_copy[value] = elements
             self._inputs[id(tensor)] = tensor
+        for value, original in snapshots.copies_of(to_copy).items():
+            if owner := value.storage():
+                self._originals[owner.id] = original
+        self._ledger.backlog.launch()
 
     def add_suspects(self, tensors: list[torch.Tensor]) -> None:
         self._suspects += tensors
@@ -94,6 +98,7 @@ class ForeignCall:
             if baseline.value.kinds and self._bad_temporaries < _MAX_BAD_TEMPORARIES:
                 self._bad_temporaries += 1
                 self._inputs[id(tensor)] = tensor
+        self._ledger.backlog.launch()
 
     def finish(self, results: list[torch.Tensor]) -> None:
         self.notice_writes([*results, *self._suspects, *self._inputs.values()])

@@ -69,6 +69,7 @@ class Region:
 
     def receive(self, tensor: torch.Tensor) -> None:
         self._received.append(self._values.read(tensor))
+        self._backlog.launch()  # the next kernel may overwrite it
 
     def finish_raised(self) -> None:
         self._writer.write(self._part(mutates=True), list(self._declare(()).values()), OpFlag.RAISED)

@@ -96,6 +96,7 @@ class Regions:
         if call := self._writer.begin(self._operators.region, (), {"inputs": read, "mutated": mutated}):
             if not is_backward:  # an eager op's inputs are checked only once it looks guilty; by then these are gone
                 call.inputs = [self._values.verified(tensor) for tensor in call.tensors]
+            self._backlog.launch()
             call.site = self._call_site(call.site)
             kept = self._reruns.keep(graph, inputs, dict(zip(map(id, call.tensors), call.inputs, strict=True)))
             parts = self._gate, self._rows, self._values, self._backlog, self._writer, self._reruns, self._operators

@@ -1,7 +1,7 @@
 """Splits a call into its tensors, its floats, and a form that holds all the rest and seldom changes."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any, cast
 
@@ -61,6 +61,7 @@ class Form:
     """A call of an operator, apart from which tensors and floats it got."""
 
     def __init__(self, operator: Operator, key: tuple[Any, ...], keywords: tuple[str, ...], strings: Strings) -> None:
+        self._key, self._keywords = key, keywords
         self._tensors, self._scalars = count(), count()
         names = [argument.name for argument in operator.arguments] or [f"arg{index}" for index in range(len(key))]
         given = dict(zip([*names[: len(key) - len(keywords)], *keywords], map(self._encode, key), strict=True))
@@ -87,6 +88,12 @@ class Form:
         ]
         return form
 
+    def rebuild(self, tensors: list[torch.Tensor], scalars: list[float]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments and keywords of a call in this form. It undoes `split`."""
+        arguments = _joined(self._key, iter(tensors), iter(scalars))
+        placed = len(arguments) - len(self._keywords)
+        return arguments[:placed], dict(zip(self._keywords, arguments[placed:], strict=True))
+
     def _encode(self, item: Any) -> Any:
         if item is _TENSOR:
             return {"tensor": next(self._tensors)}
@@ -104,6 +111,16 @@ class Form:
         if type(item) in _TORCH_KINDS:
             return {_TORCH_KINDS[type(item)]: str(item).removeprefix("torch.")}
         return item
+
+
+def _joined(item: Any, tensors: Iterator[torch.Tensor], scalars: Iterator[float]) -> Any:
+    if isinstance(item, tuple):
+        return [_joined(part, tensors, scalars) for part in item]
+    if item is _TENSOR or item is _FLOAT:
+        return next(tensors if item is _TENSOR else scalars)
+    if item is _COMPLEX:
+        return complex(next(scalars), next(scalars))
+    return item is _TRUE if item is _TRUE or item is _FALSE else item
 
 
 def _tensor_lanes(encoded: Any, lane: int | None) -> Iterable[int | None]:

@@ -8,6 +8,7 @@ from recorder.capture.ledger.arguments import Form
 from recorder.capture.ledger.storages import Value
 from recorder.internals.operators import Operator
 from recorder.stacks.sites import Site
+from recorder.stats import Elements
 from recorder.tracefile.schema import OperandFlag
 
 
@@ -41,7 +42,7 @@ class Call:
     tensors: list[torch.Tensor]
     scalars: list[float]
     inputs: list[Value]
-    originals: dict[int, torch.Tensor] | None  # copies of the inputs that it overwrites, by position
+    originals: dict[int, Elements] | None  # copies of the inputs that it overwrites, by position
     generator_state: bytes | None
     # Known once it has run:
     index: int
@@ -61,14 +62,16 @@ class Call:
     def operand(self, place: int) -> torch.Tensor | None:
         """An input as it was before the op, or None if that is lost."""
         if self.originals and place in self.originals:
-            return self.originals[place]
-        return None if self.is_overwritten(place) else self.tensors[place]
+            return self.originals[place].tensor()
+        return None if place in self.overwritten_places() else self.tensors[place]
 
-    def is_overwritten(self, place: int) -> bool:
-        value = self.inputs[place]
-        return any(
-            other.storage() is value.storage()
-            and other.offset < value.offset + value.layout.span
-            and value.offset < other.offset + other.layout.span
-            for other in (self.inputs[written] for written in self.form.written)
-        )
+    def overwritten_places(self) -> set[int]:
+        """Of the inputs that it writes, and those that share memory with one."""
+        targets: dict[object, list[Value]] = {}
+        for place in self.form.written:
+            targets.setdefault(self.inputs[place].storage(), []).append(self.inputs[place])
+        places = set(self.form.written)
+        for place, value in enumerate(self.inputs):
+            if place not in places and any(map(value.overlaps, targets.get(value.storage(), ()))):
+                places.add(place)
+        return places

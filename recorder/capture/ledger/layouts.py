@@ -13,6 +13,7 @@ from recorder.tracefile.strings import Strings, to_json
 class Layout:
     __slots__ = (
         "dtype",
+        "extent",
         "is_dense",
         "is_inexact",
         "is_late",
@@ -26,9 +27,10 @@ class Layout:
         "string_id",
     )
 
-    def __init__(self, tensor: torch.Tensor, kind: str, strings: Strings, late_devices: tuple[str, ...]) -> None:
+    def __init__(self, tensor: torch.Tensor, kind: str, strings: Strings, is_late: bool) -> None:
         self.is_dense = kind == "dense"
-        self.is_late = self.is_dense and tensor.device.type in late_devices  # whether its summaries arrive later
+        self.is_late = self.is_dense and is_late  # whether its summaries arrive later
+        self.extent = stats.Extent(tensor) if self.is_dense else None
         self.dtype = dtype = tensor.dtype
         self.itemsize = dtype.itemsize
         shape = shape_of(tensor)
@@ -36,9 +38,7 @@ class Layout:
         self.numel = math.prod(shape)
         self.long_dims = sum(size > 1 for size in shape)
         self.is_inexact = dtype.is_floating_point or dtype.is_complex
-        # How many elements of storage lie between its first and its last.
-        reach = sum((size - 1) * stride for size, stride in zip(shape, strides or (), strict=False))
-        self.span = reach + 1 if self.numel else 0
+        self.span = self.extent.span if self.extent else min(self.numel, 1)
         lazy_bits = {name: True for name, bit in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if bit}
         self.is_plain = self.is_dense and not (dtype.is_complex or lazy_bits)
         is_read_in_place = self.is_plain and tensor.is_cpu and not self.is_late

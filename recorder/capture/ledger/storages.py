@@ -35,6 +35,12 @@ class Value:
         """Of nan, inf and -inf."""
         return self.measurement.counts if self.measurement else (0, 0, 0)
 
+    def overlaps(self, other: "Value") -> bool:
+        """For two values of one storage."""
+        own, others = self.layout, other.layout
+        ends = (self.offset + own.span) * own.itemsize, (other.offset + others.span) * others.itemsize
+        return self.offset * own.itemsize < ends[1] and other.offset * others.itemsize < ends[0]
+
     def may_be(self, found: Measurement | None) -> bool:
         """False if a later look shows other elements."""
         if found is None or self.measurement is None:

@@ -18,7 +18,7 @@ from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import PLAIN_TYPES, has_own_dispatch, kind_of, shape_of, unwrapped
 from recorder.stacks.variables import variable_name
-from recorder.stats import Measurement, measure_dense
+from recorder.stats import Elements, Measurement, measure_dense
 from recorder.tracefile.schema import NO_ROW, NO_TEXT, STEP_TABLES, ValueFlag
 
 _MAX_LAYOUTS = 10_000
@@ -47,6 +47,11 @@ class Values:
 
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         return self._locate(tensor)[2]
+
+    def elements_of(self, tensor: torch.Tensor) -> Elements | None:
+        """None unless it is dense."""
+        _, memory, _, layout, offset = self._locate(tensor)
+        return Elements(layout.extent, memory, offset) if layout.extent else None
 
     def forget(self, tensor: torch.Tensor) -> None:
         """The tensor's next reader declares and measures it anew."""
@@ -106,13 +111,23 @@ class Values:
 
     def as_found(self, stale: Value, found: Measurement) -> Value:
         """A value from outside, to stand in for one whose summary turned out to be stale."""
+        storage = stale.storage()
+        if storage is not None and storage.values.get((stale.layout.string_id, stale.offset)) is stale:
+            storage.note_write(_OUTSIDE)
+        return self._stand_in(stale, found, _OUTSIDE)
+
+    def before_unseen_write(self, late: Value, found: Measurement) -> Value:
+        """What an op really made, where its late summary shows a later write. That one is from outside, then."""
+        if storage := late.storage():
+            late.flags |= _OUTSIDE
+            self._note_unseen_write(late, storage)
+        return self._stand_in(late, found, 0)
+
+    def _stand_in(self, value: Value, found: Measurement, flags: int) -> Value:
         self._storage_count += 1
-        stand_in, storage = Storage(self._storage_count, self._stamp), stale.storage()
-        if storage is not None:
-            stand_in.names = storage.names
-            if storage.values.get((stale.layout.string_id, stale.offset)) is stale:
-                storage.note_write(_OUTSIDE)
-        return self._attach(self._declare(stand_in, stale.layout, stale.offset), found)
+        stand_in, storage = Storage(self._storage_count, self._stamp), value.storage()
+        stand_in.flags, stand_in.names = flags, storage.names if storage else None
+        return self._attach(self._declare(stand_in, value.layout, value.offset), found)
 
     def unmeasured(self, tensor: torch.Tensor) -> Value:
         """Like `written`, for elements that a device has yet to deliver."""
@@ -215,7 +230,7 @@ class Values:
     def _new_layout(self, key: Any, tensor: torch.Tensor, kind: str) -> Layout:
         if len(self._layouts) > _MAX_LAYOUTS:
             self._layouts.clear()
-        layout = self._layouts[key] = Layout(tensor, kind, self._rows.strings, self._backlog.late_devices)
+        layout = self._layouts[key] = Layout(tensor, kind, self._rows.strings, self._backlog.is_late(tensor.device))
         return layout
 
     def _new_storage(self, memory: torch.UntypedStorage) -> Storage:
@@ -259,9 +274,11 @@ class Values:
         return value
 
     def _insert_unseen_write(self, value: Value, known: Value, storage: Storage) -> None:
-        """If a late summary shows that something wrote the storage, corrects the rows that were declared since."""
-        if known.may_be(value.measurement):
-            return
+        if not known.may_be(value.measurement):
+            self._note_unseen_write(value, storage)
+
+    def _note_unseen_write(self, value: Value, storage: Storage) -> None:
+        """A late summary has shown that something wrote the storage, so the rows declared since are corrected."""
         rows = np.frombuffer(self._rows.values, _ROW)[value.index - self._rows.value_count :]
         version, is_later = int(rows["version"][0]), rows["storage"] == storage.id
         is_unseen = is_later & (rows["version"] == version)
@@ -310,16 +327,15 @@ class Values:
         return value
 
     def _measure(self, tensor: torch.Tensor, memory: Any, layout: Layout, offset: int) -> Found:
-        if layout.is_late:
-            return self._backlog.promise(tensor)
-        if layout.plan is not None:
+        if layout.extent and (layout.is_late or layout.plan is not None):
             try:
-                address = memory.data_ptr()
+                address = layout.extent.address_in(memory, offset)
             except RuntimeError:  # a functional tensor's storage
                 return None
-            # A zero tensor has no memory, and FSDP frees a storage by resizing it.
-            if address and (offset + layout.span) * layout.itemsize <= memory.nbytes():
-                return measure_dense(address + offset * layout.itemsize, layout.plan)
+            if address is not None and layout.is_late:
+                return self._backlog.promise(Elements(layout.extent, memory, offset))
+            if address:
+                return measure_dense(address, layout.plan)
         with Unobserved():
             is_measurable = layout.is_inexact and layout.itemsize > 1
             return stats.measure(tensor, self._report_unmeasured if is_measurable else None)

@@ -45,6 +45,13 @@ class Passage(Call):
             return self.inputs[0].layout.is_inexact
         return any(math.isnan(each) or (math.isinf(each) and not self.operator.moves) for each in self.scalars)
 
+    def is_clear(self) -> bool:
+        """Whether no inf or nan is in its tensors, or in their past."""
+        for value in (*self.inputs, *self.outputs):
+            if value.measurement and value.measurement.kinds:
+                return False
+        return not any(storage and storage.trail for storage in (*self.sources, *self.targets))
+
     def spells(self, *, is_nan: bool) -> bool:
         return any(math.isnan(number) is is_nan for number in self.constants)
 

@@ -162,6 +162,8 @@ class Trails:
 
     def _follow(self, passage: Passage) -> None:
         operator = passage.operator
+        if passage.is_clear():
+            return
         read = [place for place, access in enumerate(passage.form.access) if access & _READ or operator.is_view]
         subjects = {place: self._subject_at(passage, place) for place in read if passage.inputs[place].kinds}
         if passage.constants and (subjects or any(value.kinds for value in passage.outputs)):

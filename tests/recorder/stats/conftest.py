@@ -4,9 +4,7 @@ from recorder import stats
 
 
 def measure_in_torch(tensor):
-    buffer = stats.new_buffer(1, tensor.device)
-    assert stats.measure_into(tensor, buffer[0])
-    return stats.read_back(buffer, 1)[0]
+    return stats.Flight([stats.Elements.of(tensor)]).measurements()[0]
 
 
 def kernel_using(instructions):

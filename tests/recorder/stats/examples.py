@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from tests.recorder.stats.reference import DTYPES, FLOATS, WORDS
+from tests.recorder.stats.reference import DTYPES, WORDS
 
 SIZES = [0, 1, 1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 64, 100, 257, 1023, 1024, 1025, 5000, 16384, 16385, 70001]
 FILLS = ["normal", "bits", "huge", "tiny", "denormal", "constant", "spiked", "ramp", "zeros"]
@@ -61,10 +61,24 @@ def contiguous(tensor):
 
 
 def for_devices(device):
-    for dtype in (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+    for dtype in (*DTYPES, torch.float8_e4m3fn, torch.float8_e5m2):
         yield elements(dtype, 1100, "bits").to(device).view(44, 25).t()
     yield from layouts(elements(torch.float32, 6000, "spiked").to(device))
     yield from (elements(torch.float64, 500, fill).to(device) for fill in FILLS)
-    yield elements(torch.float32, 33_001, "normal").to(device) + 2
+    yield from (elements(torch.float32, 1030, fill).to(device) for fill in FILLS)
+    yield elements(torch.float32, 9001, "normal").to(device) + 2
     yield elements(torch.float16, 720, "normal").to(device).view(2, 3, 4, 5, 6).permute(4, 3, 2, 1, 0)
-    yield elements(torch.float16, 720, "normal").to(device).view(6, 4, 5, 6).permute(3, 2, 1, 0)
+    yield elements(torch.float16, 256, "normal").to(device).view([2] * 8).permute(*reversed(range(8)))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        flat = elements(dtype, 6 * 5 * 3 * 32 + 1, "normal").relu().to(device)
+        yield from (flat, flat[1:], flat[:-1].view(6, 5, 3, 32).permute(2, 1, 0, 3), flat[:-1].view(30, 96)[:, 32:80])
+    far_apart = torch.tensor([1e300, 0, 1e-300, 3], dtype=torch.float64).repeat_interleave(4096)
+    yield from (far_apart.to(device), far_apart[4096 : 3 * 4096].to(device))  # parts with different scales
+
+
+def complex_numbers(device):
+    for dtype, fill in ((torch.float32, "spiked"), (torch.float64, "normal"), (torch.float32, "bits")):
+        parts = elements(dtype, 2400, fill)
+        parts[:50] = 0
+        numbers = torch.view_as_complex(parts.view(30, 40, 2)).to(device)
+        yield from (numbers, numbers.t(), numbers.conj())

@@ -54,6 +54,13 @@ def assert_right(measurement, tensor):
     assert_right_moments(measurement, values, narrow=size < 8)
 
 
+def assert_same(measurement, expected):
+    found, wanted = unpack(measurement), unpack(expected)
+    for name in SUMMARY.names:
+        slack = 5e-6 * wanted["rms"] if name.startswith(("mean", "rms", "projection")) else 0
+        assert found[name].tobytes() == wanted[name].tobytes() or abs(found[name] - wanted[name]) <= slack, name
+
+
 def assert_right_moments(measurement, values, narrow):
     summary, finite = unpack(measurement), values[np.isfinite(values)]
     projections = [summary[f"projection{k}"] for k in range(PROJECTIONS)]

@@ -63,8 +63,7 @@ UNREADABLE = {
 @pytest.mark.parametrize("kind", UNREADABLE)
 def test_what_cannot_be_read_is_not_measured(kind):
     tensor = UNREADABLE[kind]()
-    results = measure_in_handler(tensor), stats.measure_into(tensor, stats.new_buffer(1, "cpu")[0])
-    assert results == (None, False)
+    assert measure_in_handler(tensor) is None
 
 
 def test_a_zero_tensor_is_all_zeros():

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.support import ROOT
 
@@ -20,42 +19,22 @@ def test_under_the_interpreter():
     assert result.returncode == 0, result.stderr
 
 
-def compile_for_sm_90(kernel, pointers, constants):
+@pytest.mark.parametrize("name", ["read_parts", "join_parts"])
+def test_it_compiles_for_sm_90(name):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from recorder.stats.triton_launch import WARPS
-
-    signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": WARPS})
-
-
-@pytest.mark.parametrize(
-    ("dtype", "strided", "large", "fixed"),
-    [
-        (torch.float32, False, False, {"numel": 1}),  # Triton turns an argument of 1 into a constant
-        (torch.bfloat16, True, False, {}),
-        (torch.float64, True, True, {}),
-    ],
-    ids=str,
-)
-def test_the_pass_compiles_for_sm_90(dtype, strided, large, fixed):
-    import triton.language as tl
-
     from recorder.stats import triton_kernels, triton_launch
 
-    pointers = {"data": f"*i{8 * dtype.itemsize}", "parts": "*i64", "keys": "*i64", "signs": "*fp32"}
-    pointers |= {"scale_address": "*fp64", "numel": "i64" if large else "i32"}
-    constants = {"ELEMENT": triton_launch.ELEMENT_TYPES[dtype], "STRIDED": strided, **fixed}
-    constants["POSITION"] = tl.int64 if large else tl.int32
-    if dtype != torch.float64:
-        constants["scale_address"] = None
-    assert compile_for_sm_90(triton_kernels.read_part, pointers, constants).asm["cubin"].startswith(b"\x7fELF")
+    kernel = getattr(triton_kernels, name)
+    types = {"table": "*i64", "parts": "*i64", "results": "*i64", "keys": "*i32", "signs": "*fp32"}
+    types |= {"byte_values": "*fp64", "job_count": "i32", "count": "i32"}
+    known = {"VERSION": triton_kernels.VERSION, "TILE": triton_launch.JOIN_TILE}
+    constants = {each: known[each] for each in kernel.arg_names if each in known}
+    signature = {each: types.get(each, "constexpr") for each in kernel.arg_names}
+    aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if "*" in kind}
+    warps = triton_launch.READ_WARPS if name == "read_parts" else triton_launch.JOIN_WARPS
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
 
-
-def test_the_join_compiles_for_sm_90():
-    from recorder.stats import triton_kernels, triton_launch
-
-    pointers, constants = {"parts": "*i64", "row": "*i64"}, {"MOST": triton_launch.MOST_PROGRAMS}
-    assert compile_for_sm_90(triton_kernels.join_parts, pointers, constants).asm["cubin"].startswith(b"\x7fELF")
+    assert compiled.asm["cubin"].startswith(b"\x7fELF")

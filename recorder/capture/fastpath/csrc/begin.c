@@ -59,6 +59,8 @@ void writer_begin(Scope *s, Object writer, Object call) {
         append(s, inputs, values_read(s, values, item(s, tensors, place), measure));
     }
     SET(s, call, "inputs", inputs);
+    if (GET_TRUTH(s, GET(s, call, "operator"), "needs_launch") && GET_TRUTH(s, GET(s, writer, "_backlog"), "is_pending"))
+        METHOD(s, "_launch_before", writer, call);
     bool writes = GET_TRUTH(s, form, "written");
     SET(s, call, "originals", writes ? evidence_copy_originals(s, GET(s, writer, "_evidence"), call) : Py_None);
 }

@@ -6,7 +6,7 @@
 
 #define DLPACK_CAPSULE "dlpack_exchange_api"
 
-enum { DLPACK_MAJOR_VERSION = 1, DLPACK_CPU = 1 };
+enum { DLPACK_MAJOR_VERSION = 1 };
 
 typedef struct {
     void *data;

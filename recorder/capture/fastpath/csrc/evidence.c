@@ -1,4 +1,4 @@
-/* The twin of `Evidence.copy_originals` in evidence.py, for an op that `_cannot_go_bad`. */
+/* The twin of `Evidence.copy_originals` in evidence.py, where known summaries rule out harm (bounds.py). */
 #include "twins.h"
 
 #include <math.h>

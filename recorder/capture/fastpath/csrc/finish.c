@@ -77,7 +77,8 @@ void writer_finish(Scope *s, Object writer, Object call, Object result) {
     bool is_pending = GET_TRUTH(s, backlog, "is_pending");
     Object index = GET(s, GET(s, writer, "_rows"), "op_count");
     SET(s, call, "index", index);
-    if (non_finite || is_pending || GET_TRUTH(s, evidence, "has_requests"))
+    bool is_view = GET_TRUTH(s, GET(s, call, "operator"), "is_view");
+    if (((non_finite || is_pending) && !is_view) || GET_TRUTH(s, evidence, "has_requests"))
         METHOD(s, "safely", GET(s, writer, "_gate"), GET(s, evidence, "examine"), call);
     writer_write_row(s, writer, call, rows, outputs.count * sizeof *rows, 0);
     if (trails_concerns(s, trails, call) || non_finite) METHOD(s, "follow", trails, call);

@@ -30,10 +30,17 @@ static Object quickest_function(Scope *s, Object operator, Object args) {
     return truth(s, method) && length(s, args) && is_plain(item(s, args, 0)) ? method : GET(s, operator, "call");
 }
 
-static Object run_op(Scope *s, Object gate, Object writer, Object operator, Object call, Object args, Object kwargs) {
+static Object run_once(Scope *s, Object operator, Object call, Object args, Object kwargs) {
     Object function = runs_bare(s, operator, call) ? quickest_function(s, operator, args) : NULL;
-    Object result = function ? own(s, PyObject_Call(function, args, kwargs)) : CALL(s, bound.run_with_keys, operator, args, kwargs);
-    Object error = s->failed && PyErr_ExceptionMatches(PyExc_Exception) ? take_error(s) : NULL;
+    return function ? own(s, PyObject_Call(function, args, kwargs)) : CALL(s, bound.run_with_keys, operator, args, kwargs);
+}
+
+static Object run_op(Scope *s, Object gate, Object writer, Object operator, Object call, Object args, Object kwargs) {
+    Object result = run_once(s, operator, call, args, kwargs);
+    Object error = s->failed && PyErr_ExceptionMatches(bound.OutOfMemoryError) ? take_error(s) : NULL;
+    if (error && truth(s, METHOD(s, "frees_memory_for", writer, call))) result = run_once(s, operator, call, args, kwargs);
+    else if (error && !s->failed) raise_again(s, error);
+    error = s->failed && PyErr_ExceptionMatches(PyExc_Exception) ? take_error(s) : NULL;
     if (error) {
         METHOD(s, "safely", gate, GET(s, writer, "refuse"), call);
         if (!s->failed) raise_again(s, error);

@@ -4,12 +4,12 @@
 enum { MOST_DIMS = 8 };
 
 static Object layout_by_getters(Scope *s, Object values, Object tensor) {
-    if (!truth(s, get_described(s, tensor, bound.is_cpu))) return NULL;
-    /* A conjugate view finds the layout of its base, but no complex layout has a plan. */
     Object dtype = get_described(s, tensor, bound.dtype), shape = get_described(s, tensor, bound.shape);
-    Object key = TUPLE(s, dtype, shape, CALL(s, bound.stride, tensor), Py_True, boxed(s, 0));
-    Object layout = find(s, GET(s, values, "_layouts"), key);
-    return layout && GET(s, layout, "plan") != Py_None ? layout : NULL;
+    Object device = truth(s, get_described(s, tensor, bound.is_cpu)) ? Py_True : get_described(s, tensor, bound.device);
+    Object layout = find(s, GET(s, values, "_layouts"), TUPLE(s, dtype, shape, CALL(s, bound.stride, tensor), device, boxed(s, 0)));
+    /* A conjugate view finds the layout of its base, but no complex layout is plain. */
+    if (!layout || !GET_TRUTH(s, layout, "is_plain")) return NULL;
+    return GET(s, layout, "plan") != Py_None || GET_TRUTH(s, layout, "is_late") ? layout : NULL;
 }
 
 /* A second key for the same layout, several times cheaper to make and to find. NULL where there is none. */
@@ -17,9 +17,10 @@ static Object short_key(Scope *s, Object tensor) {
     Description found;
     if (s->failed || !bound.describe) return NULL;
     if (bound.describe(tensor, &found)) return PyErr_Clear(), NULL;
-    if (found.device_type != DLPACK_CPU || found.ndim > MOST_DIMS || (found.ndim && !found.strides)) return NULL;
+    if (found.ndim > MOST_DIMS || (found.ndim && !found.strides)) return NULL;
     /* torch's own dtype, since several can share one of DLPack's. */
-    int64_t words[1 + 2 * MOST_DIMS] = {(int64_t)(uintptr_t)get_described(s, tensor, bound.dtype)}, *next = words + 1;
+    int64_t dtype = (int64_t)(uintptr_t)get_described(s, tensor, bound.dtype);
+    int64_t words[3 + 2 * MOST_DIMS] = {dtype, found.device_type, found.device_index}, *next = words + 3;
     for (int dim = 0; dim < found.ndim; dim++) {
         *next++ = found.shape[dim];
         *next++ = found.strides[dim];

@@ -16,7 +16,7 @@ static Object boxed_real(Scope *s, double number) { return s->failed ? NULL : ow
 Object values_measure(Scope *s, Object values, const Location *at) {
     if (s->failed) return NULL;
     Object capsule = GET(s, at->layout, "plan");
-    const char *data = first_element(s, at);
+    const char *data = capsule == Py_None ? NULL : first_element(s, at);
     if (!data) return METHOD(s, "_measure", values, at->tensor, at->memory, at->layout, at->offset);
     const stats_plan *plan = PyCapsule_GetPointer(capsule, STATS_PLAN_CAPSULE);
     stats_measurement found;

@@ -9,13 +9,13 @@
 
 /* What twins.py hands over, under these names. */
 #define BOUND_OBJECTS(X)                                                                                        \
-    X(Call) X(Value) X(Storage) X(Measurement) X(ForwardOp)                                                     \
+    X(Call) X(Value) X(Storage) X(Measurement) X(ForwardOp) X(OutOfMemoryError)                                 \
     X(partial) X(frames_from) X(run_with_keys) X(ops_per_flush) X(weight)                                       \
     X(split) X(own_keys) X(tensor_key) X(float_key) X(true_key) X(false_key)                                    \
     X(growth_never) X(growth_product) X(growth_quotient)                                                        \
     X(node_counter) X(current_node) X(current_fake_mode) X(fake) X(is_grad_enabled)                             \
     X(set_grad_enabled) X(DisableTorchFunction) X(DisableTorchDispatch)                                         \
-    X(Tensor) X(Parameter) X(dtype) X(shape) X(is_cpu) X(is_leaf) X(requires_grad) X(is_neg) X(stride)          \
+    X(Tensor) X(Parameter) X(dtype) X(shape) X(is_cpu) X(is_leaf) X(requires_grad) X(is_neg) X(stride) X(device) \
     X(storage_offset) X(untyped_storage) X(data_ptr) X(nbytes) X(exchange) X(numel) X(is_contiguous) X(float32)
 
 #define DECLARE(name) Object name;
@@ -55,7 +55,7 @@ typedef struct {
     Object geometry; /* the key of its value in the storage */
 } Location;
 
-/* False, with nothing changed, for all but a plain tensor that the C kernel can read. */
+/* False, with nothing changed, for all but a plain tensor that the C kernel or a device's batch can read. */
 bool values_locate(Scope *s, Object values, Object tensor, Location *at);
 Object values_declare(Scope *s, Object values, const Location *at, int32_t like, int flags);
 Object values_attach(Scope *s, Object values, Object value, Object measurement);

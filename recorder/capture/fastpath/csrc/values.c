@@ -82,7 +82,9 @@ static Object view(Scope *s, Object values, const Location *at, Object operator,
     value = values_declare(s, values, at, (int32_t)integer(s, like), reordered);
     SET(s, value, "like", like);
     SET(s, value, "measured", Py_True);
-    SET(s, value, "measurement", GET(s, source, "measurement"));
+    Object measurement = GET(s, source, "measurement");
+    SET(s, value, "measurement", measurement);
+    if (measurement == Py_None) METHOD(s, "share", GET(s, values, "_backlog"), value);
     return value;
 }
 
