@@ -197,7 +197,7 @@ _op("leaky_relu_backward hardtanh_backward", "pointwise jumps")
 _op("threshold threshold_backward hardshrink softshrink_backward", "jumps")
 _op("hardswish_backward hardsigmoid_backward prelu_kernel_backward", "jumps")
 _op("convolution convolution_backward", "no_pole tf32")
-_op("native_layer_norm native_group_norm native_batch_norm", kernel="variance")
+_op("native_layer_norm native_group_norm fused_rms_norm *batch_norm native_batch_norm_legit*", kernel="variance")
 _op("weight_norm_interface", kernel="weight_norm")
 _op("cudnn_batch_norm mkldnn_rnn_layer", scratch=(3,))
 _op("cudnn_rnn", "tf32", scratch=(3, 4))
@@ -275,7 +275,7 @@ _ARITHMETIC = """
     gelu glu elu celu silu mish softplus softshrink hard* leaky_relu prelu_kernel rrelu_with_noise threshold
     log_sigmoid_forward floor_divide polar complex abs eq ne lt le gt ge copysign heaviside add_relu
     cudnn_convolution* cudnn_grid_sampler cudnn_rnn slow_conv* conv_depthwise?d *_attention_forward fused_dropout
-    grouped_mm int_mm fake_quantize_* segment_reduce standard_gamma_grad dirichlet_grad geqrf ormqr lu_unpack
+    *grouped_mm scaled_*mm_v2 int_mm fake_quantize_* segment_reduce standard_gamma_grad dirichlet_grad geqrf ormqr lu_unpack
     bincount bucketize searchsorted isin repeat_interleave rot90 block_diag diagonal_scatter *_window
     random randint_like
 """

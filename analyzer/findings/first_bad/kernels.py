@@ -28,7 +28,8 @@ def _normalisation(element: BadElement) -> Cause | None:
     if element.facts.kernel == "weight_norm" and _range(element.op.outputs[-1])[0] == 0:
         return Cause("zero-over-zero", "weight norm divides by a norm of 0", "do not initialise this weight to 0")
     variance = _range(element.values.get("running_var"))[0]
-    if not element.op.arguments.get("training") and variance + element.op.arguments.get("eps", 0) < 0:
+    epsilon = element.op.arguments.get("eps", element.op.arguments.get("epsilon"))  # the second is cuDNN's
+    if not element.op.arguments.get("training") and variance + (epsilon or 0) < 0:
         remedy = "check where the running statistics were loaded or averaged"
         return Cause("out-of-domain", f"the square root of a running variance of {number(variance)}", remedy)
     operand = element.values.get("input")

@@ -209,6 +209,42 @@ def test_fault(find, loss, cause, says, phase):
     assert says in " ".join([culprit.explanation, culprit.remedy, *culprit.evidence])
 
 
+@pytest.fixture
+def gpu_norms():
+    """The CPU has no kernel for these ops, so they get its nearest ones."""
+
+    def batch_norm(*arguments):
+        return *torch.native_batch_norm(*arguments), torch.empty(0, dtype=torch.uint8)
+
+    def rms_norm(x, shape, weight, eps):
+        scale = x.square().mean(-1, keepdim=True)
+        return x * scale.sqrt() / scale, scale.rsqrt()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cudnn_batch_norm", batch_norm, "CPU")
+        if hasattr(torch.ops.aten, "_fused_rms_norm"):
+            library.impl("_fused_rms_norm", rms_norm, "CPU")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "says"),
+    [
+        ("cudnn_batch_norm", (torch.ones(4), None, torch.zeros(4), -torch.ones(4), False, 0.1, 1e-5), "variance of -1"),
+        ("cudnn_batch_norm", (torch.ones(4), None, torch.zeros(4), torch.ones(4), True, 0.1, 1e-5), "square of its"),
+        ("_fused_rms_norm", ([4], None, None), "square of its"),
+    ],
+)
+def test_the_norms_of_a_gpu_have_causes(find, gpu_norms, name, arguments, says):
+    if not hasattr(torch.ops.aten, name):
+        pytest.skip("this torch has no such op")
+    x = torch.tensor([[3e38], [3e38], [-3e38]]).repeat(1, 4)
+
+    culprit = find(lambda: getattr(torch.ops.aten, name)(x, *arguments)[0].sum()).culprit
+
+    assert (name in culprit.op.name, says in culprit.explanation) == (True, True), culprit
+
+
 def test_the_mask_behind_a_culprit_is_not_called_harmless(find):
     finding = find(lambda: (masked(torch.randn(4)) * 0).sum())
 

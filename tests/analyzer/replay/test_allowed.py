@@ -60,6 +60,13 @@ def test_operators_that_are_refused(name):
         find_operator(name)
 
 
+@pytest.mark.parametrize("name", ["_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"])
+def test_scaled_products_are_arithmetic(name):
+    if not hasattr(torch.ops.aten, name):
+        pytest.skip("this torch has no such op")
+    assert find_operator(f"aten.{name}.default") is getattr(torch.ops.aten, name).default
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
