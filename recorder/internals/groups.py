@@ -26,9 +26,10 @@ class Sequences:
         self._part = -1  # the stretch of the run that is being counted
         self._counts: Counter[str] = Counter()
         self._unsure: set[str] = set()  # groups in which this rank has received from an unknown sender
+        self._latest: dict[str, int] = {}  # the last number given in each group whose backend counts
 
     def next(self, role: str | None, given: dict[str, Any], device: torch.device, part: int) -> list[dict[str, Any]]:
-        """The notes of a call that is about to be made: one, or one for each message of a batch."""
+        """The notes of a call that has just been made: one, or one for each message of a batch."""
         if part != self._part:
             self._part, self._counts, self._unsure = part, Counter(), set()
         group = group_of(given)
@@ -44,8 +45,14 @@ class Sequences:
             peer = given.get("dst", given.get("src"))
             return [self._message(name, ranks, group.rank(), role == "send", peer, given["tag"])]
         if backend.name() in BACKENDS_THAT_COUNT:
-            return [{"group": name, "ranks": ranks, "sequence": backend._get_sequence_number_for_group()}]
+            return [self._counted_by_backend(name, ranks, backend._get_sequence_number_for_group())]
         return [self._counted(name, ranks)]
+
+    def _counted_by_backend(self, name: str, ranks: list[int], count: int) -> dict[str, Any]:
+        """NCCL counts a coalesced group once, in its first call. Read before a call, the next would share the count."""
+        first, latest = count * _CALLS_PER_PART, self._latest.get(name, -1)
+        self._latest[name] = latest + 1 if latest // _CALLS_PER_PART == count else first
+        return {"group": name, "ranks": ranks, "sequence": self._latest[name]}
 
     def _message(
         self, name: str, ranks: list[int], own: int, sends: bool, peer: int | None, tag: int

@@ -63,16 +63,16 @@ class Collectives:
         self._deliveries.remove()
 
     def handle(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        started: list[tuple[Call, list[dict[str, Any]]]] = []
+        started: list[Call] = []
         self._gate.safely(self._start, operator, args, kwargs, started)
         try:
             result = run_with_keys(operator, args, kwargs)
         except Exception:
-            for call, _ in started:
+            for call in started:
                 self._gate.safely(self._writer.refuse, call)
             raise
-        for call, notes in started:
-            self._gate.safely(self._finish, call, notes, result)
+        for call in started:
+            self._gate.safely(self._finish, call, result)
         return result
 
     def contributions(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -89,17 +89,20 @@ class Collectives:
             self._operators[key] = Collective(operator.func, self._rows.strings, is_root=is_root)
         return self._operators[key]
 
-    def _start(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], started: list[Any]) -> None:
+    def _start(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], started: list[Call]) -> None:
         given = arguments_by_name(operator, args, kwargs)
         own = self._on_this_rank(operator, given) if operator.is_collective else operator
         if call := self._writer.begin(own, args, kwargs):
-            device = call.tensors[0].device if call.tensors else torch.device("cpu")
-            # Ranks may differ in whether they were recording between two explicit steps.
-            part = 2 * self._rows.step + self._steps.in_explicit_step
-            notes = self._sequences.next(operator.facts.role, given, device, part) if operator.is_collective else []
-            started.append((call, notes))
+            started.append(call)
 
-    def _finish(self, call: Call, notes: list[dict[str, Any]], result: Any) -> None:
+    def _notes(self, call: Call) -> list[dict[str, Any]]:
+        device = call.tensors[0].device if call.tensors else torch.device("cpu")
+        # Ranks may differ in whether they were recording between two explicit steps.
+        part = 2 * self._rows.step + self._steps.in_explicit_step
+        given = arguments_by_name(call.operator, call.args, call.kwargs)
+        return self._sequences.next(call.operator.facts.role, given, device, part)
+
+    def _finish(self, call: Call, result: Any) -> None:
         values = self._values
         if not call.operator.is_collective:  # FSDP's copy of this rank's shard into its slice of the gather buffer
             shard, buffer = result
@@ -111,7 +114,7 @@ class Collectives:
         inputs = set(map(id, call.tensors))
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in inputs]
         targets = [*_overwritten(call), *(made if call.operator.facts.role not in ("send", "batch") else ())]
-        for facts in notes:
+        for facts in self._notes(call):
             self._rows.add_note("collective", self._rows.op_count, facts)
         self._writer.write(call, [(values.written(tensor, _PENDING), True) for tensor in targets])
 

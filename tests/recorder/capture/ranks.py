@@ -11,6 +11,7 @@ import signal
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -140,6 +141,23 @@ def late_start(recording, backends=()):
     return []
 
 
+def coalesced(recording):
+    """Gloo's count is read as NCCL's would be, which moves once for a coalesced group. Rank 1 misses the first."""
+    group, count = dist.new_group(), [0]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(groups, "BACKENDS_THAT_COUNT", {"gloo"}))
+        stack.enter_context(
+            mock.patch.object(dist.ProcessGroupGloo, "_get_sequence_number_for_group", lambda _: count[0])
+        )
+        for number, calls in enumerate([(0, 1, 2), (3,), (4, 5), (6,)]):
+            if number == (dist.get_rank() == 1):
+                stack.enter_context(recording())
+            count[0] += 1
+            for call in calls:
+                dist.all_reduce(torch.full((1,), float(call)), group=group)
+    return []
+
+
 def compiled_collective(recording):
     @torch.compile(fullgraph=True)
     def mean_root(x):
@@ -175,6 +193,7 @@ SCENARIOS = {
     "every_collective": every_collective,
     "late_start": late_start,
     "late_start_counted_by_backend": partial(late_start, backends=["gloo"]),
+    "coalesced": coalesced,
     "compiled_collective": compiled_collective,
 }
 ALSO_BATCHED = ("ddp_views_fault", "fsdp_fault", "fsdp")

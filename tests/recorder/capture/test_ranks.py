@@ -156,6 +156,13 @@ def test_sequence_numbers_match_when_a_rank_missed_steps(folder, name):
     assert sent == [[half / 2] * (2 if half < 4 else 3) for half in range(8)]
 
 
+def test_the_calls_of_a_coalesced_group_are_told_apart(folder):
+    with Run([folder / "coalesced.h5"]) as run:
+        sent = [[op.inputs[0].summary.mean for op, _ in calls.values()] for calls in collectives(run).values()]
+
+    assert sent == [[call] * (2 if call < 3 else 3) for call in range(7)]
+
+
 def test_killing_a_rank_leaves_every_trace_readable(folder):
     with Run([folder / "killed.h5"]) as run:
         assert [trace.file.closed for trace in run.traces.values()] == [True, False, True]
