@@ -21,6 +21,7 @@ from recorder.capture.hooks.observer import Observer
 from recorder.capture.hooks.optimizers import Optimizers
 from recorder.capture.hooks.readouts import Readouts
 from recorder.capture.hooks.regions import Regions
+from recorder.capture.hooks.replicas import Replicas
 from recorder.capture.hooks.reruns import Reruns
 from recorder.capture.hooks.resizes import Resizes
 from recorder.capture.ledger.backlog import Backlog
@@ -83,7 +84,7 @@ class Session:
         regions = Regions(gate, rows, values, backlog, sources, writer, observer, collectives, reruns)
         foreign = Foreign(gate, observer, Ledger(strings, values, backlog, writer, options.tensor_budget))
         hooks: list[Hook] = [regions, foreign, collectives, CudaGraphs(gate, values, backlog), eagerness]
-        hooks.append(Resizes(gate, backlog))
+        hooks += [Resizes(gate, backlog), Replicas(gate)]
         autograd = Autograd(gate, rows, values, backlog, graph, modules, marks, stepper.steps, meetings, trained)
         optimizers = Optimizers(gate, rows, values, modules, marks)
         self.batches = Batches(gate, rows, values)
