@@ -4,7 +4,7 @@ import os
 import re
 import uuid
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from hashlib import blake2b
@@ -13,6 +13,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from recorder import environment
+from recorder.environment import Rank
+from recorder.internals.patches import Patches
 
 _CONNECT_TIMEOUT = timedelta(seconds=10)
 _LAUNCH_VARIABLES = (
@@ -27,18 +31,6 @@ _LAUNCH_VARIABLES = (
 _recordings: Counter[str] = Counter()
 
 
-@dataclass(frozen=True)
-class Rank:
-    number: int = 0
-    world_size: int = 1
-
-    def path_of(self, path: Path) -> Path:
-        """`run.h5` becomes `run.rank2.h5`, unless this rank is the only one."""
-        if self.world_size == 1 or path.is_dir():  # the writer says what is wrong with a folder
-            return path
-        return path.with_name(f"{path.stem}.rank{self.number}{path.suffix}")
-
-
 def group_store() -> Any:
     """The key-value store through which the process group met, or None without a group."""
     return dist.distributed_c10d._get_default_store() if dist.is_available() and dist.is_initialized() else None
@@ -47,20 +39,35 @@ def group_store() -> Any:
 def this_rank() -> Rank:
     if group_store() is not None:
         return Rank(dist.get_rank(), dist.get_world_size())
-    try:
-        rank = Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    except (KeyError, ValueError):
-        return Rank()
-    return rank if 0 <= rank.number < rank.world_size else Rank()
+    return environment.expected_rank()
 
 
-def new_run_id(rank: Rank, path: Path) -> str:
+def when_a_group_forms(patches: Patches, action: Callable[[], None]) -> None:
+    """Programs import `init_process_group` by name, so it is a function that it calls last that is wrapped."""
+    if not dist.is_available():
+        return
+    original = dist.distributed_c10d._update_default_pg
+
+    def update(group: Any) -> None:
+        original(group)
+        action()
+
+    patches.apply(dist.distributed_c10d, "_update_default_pg", update)
+
+
+class RunIds:
     """The same on every rank that starts its nth recording under this file name, and on no other launch."""
-    if rank.world_size == 1:
-        return uuid.uuid4().hex
-    name = re.sub(r"\d+", "", path.name)  # the user may have put the rank in it
-    _recordings[name] += 1
-    return blake2b(repr((_launch_id(), name, _recordings[name])).encode(), digest_size=16).hexdigest()
+
+    def __init__(self, path: Path) -> None:
+        self._name = re.sub(r"\d+", "", path.name)  # the user may have put the rank in it
+        self._number: int | None = None
+
+    def of(self, rank: Rank) -> str:
+        if rank.world_size == 1:
+            return uuid.uuid4().hex
+        if self._number is None:
+            self._number = _recordings[self._name] = _recordings[self._name] + 1
+        return blake2b(repr((_launch_id(), self._name, self._number)).encode(), digest_size=16).hexdigest()
 
 
 def _launch_id() -> str:
@@ -71,7 +78,9 @@ def _launch_id() -> str:
             return _first_proposal(store)
     except (RuntimeError, KeyError, ValueError):
         pass
-    on_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    if environment.guess is not None:
+        return environment.guess.run_id
+    on_one_machine = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     return repr([*map(os.environ.get, _LAUNCH_VARIABLES), os.getppid() if on_one_machine else None])
 
 

@@ -33,16 +33,21 @@ class Recorder:
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         self._options = Options.from_keywords(options)
-        self._given_path = self.path = Path(path)
+        self._given_path = self._last_path = Path(path)
         self._session: Session | None = None
         self._way: Way | None = None
         self._in_step = False
+
+    @property
+    def path(self) -> Path:
+        """This rank's file. It changes if the process joins a group while it records."""
+        session = self._session
+        return self._last_path if session is None else session.sink.rank.path_of(session.sink.given_path)
 
     def __enter__(self) -> "Recorder":
         session = active.start(self, self._given_path, self._options)
         try:
             self._session = session
-            self.path = session.sink.rank.path_of(session.sink.given_path)
             self._way = (WatchedRun if self._options.watch else FullRecording)(session, self.close)
             self._way.start()
         except BaseException as error:
@@ -82,7 +87,7 @@ class Recorder:
             finally:
                 active.finish(session, error)
         finally:
-            self.path = session.sink.rank.path_of(session.sink.given_path)
+            self._last_path = self.path
             way.leave()
 
     @contextmanager

@@ -3,17 +3,20 @@
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import RLock
 from typing import Any, NamedTuple
 
 import zstandard
 
+from recorder.berth import Berth
+from recorder.environment import Rank
+from recorder.internals.patches import Patches
 from recorder.options import Options
-from recorder.paths import for_the_shell, unused
-from recorder.ranks import new_run_id, this_rank
+from recorder.ranks import this_rank, when_a_group_forms
 from recorder.tracefile.errors import TraceError
-from recorder.tracefile.journal import JournalWriter
 from recorder.tracefile.messages import warn
 from recorder.tracefile.progress import progress_bar
 from recorder.tracefile.schema import StepFlag
@@ -51,16 +54,12 @@ class Sink:
     """Every write goes through one queue, so that a signal handler's `close` finishes whatever it interrupted."""
 
     def __init__(self, path: str | os.PathLike[str], strings: Strings, options: Options) -> None:
-        self.rank = rank = this_rank()
-        self.run_id = new_run_id(rank, Path(path))
-        if options.on_bad == "pdb" and rank.world_size > 1:
+        if options.on_bad == "pdb" and this_rank().world_size > 1:
             raise ValueError('`on_bad="pdb"` would leave the other ranks waiting; use "raise", then `break_at`')
-        header = {"run_id": self.run_id, "rank": rank.number, "world_size": rank.world_size}
-        free = unused(Path(path), rank.path_of)
-        self._journal = JournalWriter(rank.path_of(free), header, overwrite=options.overwrite)
-        self._given_path, self._shell_path, self._first_path = free, for_the_shell(free), self._journal.path
-        if free != Path(path):
-            warn(f"another process is recording to {path}, so this one records to {free}")
+        self._berth = Berth(Path(path), overwrite=options.overwrite)
+        self._journal = self._berth.journal
+        self._lock = RLock()  # for a thread that saves what is held while the main thread hangs
+        self._is_unwanted = self.is_sealing = False
         self._strings = strings
         self._process = os.getpid()
         self._keep_last = options.keep_last
@@ -74,31 +73,67 @@ class Sink:
         self._was_bad = False
         self._is_full = False
         self._said: set[str] = set()
+        self._patches = Patches()
+        when_a_group_forms(self._patches, self._join_group)
+
+    @property
+    def rank(self) -> Rank:
+        return self._berth.rank
+
+    @property
+    def run_id(self) -> str:
+        return self._berth.run_id
 
     @property
     def path(self) -> Path:
+        self._take_name()
         return self._journal.path
 
     @property
     def given_path(self) -> Path:
         """The path as it was given, with no rank in it; or the one that the file has got instead."""
-        return self._unless_moved(self._given_path)
+        return self._berth.given_path
 
     @property
     def shell_path(self) -> Path:
         """What the user can pass to `nananalyze`."""
-        return self._unless_moved(self._shell_path)
+        self._take_name()
+        return self._berth.shell_path
 
-    def _unless_moved(self, path: Path) -> Path:
-        self._journal.follow_move()
-        is_moved = self.path != self._first_path and self.rank.world_size == 1
-        return path.with_name(self.path.name) if is_moved else path
+    @property
+    def has_name(self) -> bool:
+        """False for a process that the program started, until it joins a group or ends a step."""
+        return not self._berth.is_passing
+
+    def move(self, name: str | None = None) -> None:
+        with self._lock:
+            self._berth.move(name)
+
+    def discard(self) -> None:
+        """A trace that has no name yet is removed as it closes, unless something goes bad until then."""
+        self._is_unwanted = not self._berth.has_group
+
+    def _take_name(self) -> None:
+        if not self.has_name:
+            self.move()
+
+    def _join_group(self) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                self._berth.join_group()
 
     def write_rows(self, step: int, tables: Mapping[str, bytearray]) -> None:
-        self._add_to_step(step, (self._journal.write_rows, (step, tables)), *tables.values())
+        with self._lock:
+            self._add_to_step(step, (self._journal.write_rows, (step, tables)), *tables.values())
 
     def commit(self, step: int, flags: int, needs: Needs, *, is_bad: bool, is_wanted: bool) -> None:
         """A bad step is written at once, with those before it. A wanted one is written when it grows too old."""
+        if is_bad or is_wanted or not self._is_unwanted:
+            self._take_name()
+        with self._lock:
+            self._commit(step, flags, needs, is_bad, is_wanted)
+
+    def _commit(self, step: int, flags: int, needs: Needs, is_bad: bool, is_wanted: bool) -> None:
         self._add_to_step(step, (self._journal.commit, (step, flags)))
         is_new_trouble, self._was_bad = is_bad and not self._was_bad, is_bad
         self._bad_steps += is_new_trouble
@@ -116,10 +151,12 @@ class Sink:
 
     def save_running(self, step: int, needs: Needs) -> None:
         """Writes what there is of a bad step that has not ended."""
-        self._saved_step = step
-        if self._keep_last is not None and self._held:
-            self._hold_only(max(self._keep_last, 1), needs)
-        self._release_held(is_bad=True)
+        self._take_name()
+        with self._lock:
+            self._saved_step = step
+            if self._keep_last is not None and self._held:
+                self._hold_only(max(self._keep_last, 1), needs)
+            self._release_held(is_bad=True)
 
     def write_note(self, kind: str, facts: dict[str, Any], data: bytes = b"") -> None:
         kind_id, text = self._strings.id_of(kind), to_json(facts).encode()
@@ -131,6 +168,7 @@ class Sink:
 
     def write_drafts(self, kind: str, notes: list[Note]) -> None:
         """Notes for whoever reads the trace before `replace_drafts` is called."""
+        self._take_name()
         for note in self._fitting(kind, notes):
             self._write((self._journal.write_draft, note))
 
@@ -157,16 +195,26 @@ class Sink:
 
     def save_held(self) -> None:
         if os.getpid() == self._process:
-            self._release_held(is_bad=False)
+            with self._lock:
+                self._release_held(is_bad=False)
 
     def close(self) -> None:
         """Seals the trace. If that fails the journal stays, and every command reads it."""
         if os.getpid() != self._process:
             return
+        self._patches.undo()
+        if not self._is_unwanted:
+            self._take_name()
         self.save_held()
         self._journal.close()
-        if self._journal.failed:
-            return
+        if not self.has_name:
+            with suppress(OSError):
+                self._journal.path.unlink()
+        elif not self._journal.failed:
+            self._seal()
+
+    def _seal(self) -> None:
+        self.is_sealing = True
         try:
             with progress_bar(f"sealing {self.path.name}") as progress:
                 seal(self.path, progress=progress)
@@ -228,8 +276,7 @@ class Sink:
             return
         texts = (text.encode("utf-8", "replace") for _, text in new)
         if self._limit is None or self._fits(2 * (self._size_of(*texts) + 8 * len(new))):  # they are written twice
-            self._queue.append((self._journal.write_strings, (new,)))
-            self._drain()
+            self._write((self._journal.write_strings, (new,)))
         else:  # whatever came next could refer to them
             self._is_full = True
             self._say("gap", "the file reached `max_bytes`, and the rest of the run is missing")
@@ -251,8 +298,9 @@ class Sink:
             self._write((self._journal.write_note, (kind_id, to_json({"message": message + detail}).encode())))
 
     def _write(self, write: _Write) -> None:
-        self._queue.append(write)
-        self._drain()
+        with self._lock:
+            self._queue.append(write)
+            self._drain()
 
     def _drain(self) -> None:
         while self._queue:

@@ -21,7 +21,7 @@ class Run:
         files = dict.fromkeys(file for path in paths for file in _expand(path))
         with ExitStack() as opened:
             traces = [opened.enter_context(Trace(file, progress)) for file in files]
-            self.traces = _by_rank(traces)
+            self.traces = _by_rank(_without_parents(traces))
             for trace in traces:
                 trace.file.cache_limit = min(trace.file.cache_limit, _CACHE_BYTES_OF_ALL_RANKS // len(traces))
             self._opened = opened.pop_all()
@@ -74,9 +74,28 @@ def _expand(given: StrPath) -> list[Path]:
         return files
     if path.exists():
         return [path]
-    rank_file = re.compile(rf"{re.escape(path.stem)}\.rank\d+{re.escape(path.suffix)}")
-    ranks = sorted(file for file in path.parent.glob("*.rank*") if rank_file.fullmatch(file.name))
-    return ranks or sorted(map(Path, glob.glob(str(path)))) or [path]
+    name, age = name_and_age(path)
+    found = _rank_files(path, "") or _rank_files(name, age)
+    parent = path.with_name(f"{name.stem}.parent{name.suffix}{age}")  # all that is left if no spawned rank got going
+    return found or sorted(map(Path, glob.glob(str(path)))) or [parent if parent.exists() else path]
+
+
+def name_and_age(path: Path) -> tuple[Path, str]:
+    """`run.h5` and `.1`, for a trace that a later run has moved aside to `run.h5.1`."""
+    return (path.with_suffix(""), path.suffix) if path.suffix[1:].isdecimal() else (path, "")
+
+
+def _rank_files(path: Path, age: str) -> list[Path]:
+    rank_file = re.compile(rf"{re.escape(path.stem)}\.rank\d+{re.escape(path.suffix + age)}")
+    return sorted(file for file in path.parent.glob("*.rank*") if rank_file.fullmatch(file.name))
+
+
+def _without_parents(traces: list[Trace]) -> list[Trace]:
+    """A folder or a glob also holds the trace of the process that spawned the ranks."""
+    if len({trace.file.header.get("run_id") for trace in traces}) == 1:
+        return traces
+    spawns = {note.facts["id"] for trace in traces for note in trace.notes("parent")}
+    return [trace for trace in traces if spawns.isdisjoint(note.facts["id"] for note in trace.notes("spawn"))] or traces
 
 
 def _by_rank(traces: list[Trace]) -> dict[int, Trace]:

@@ -12,8 +12,8 @@ import torch
 
 from recorder import active
 from recorder.capture.steps.marks import result_parts
+from recorder.environment import Rank
 from recorder.options import Options
-from recorder.ranks import Rank
 from recorder.recording import Recorder, Way, way_of
 
 _IMPORTED_AT = time.time()

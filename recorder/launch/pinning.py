@@ -5,6 +5,8 @@ import random
 import sys
 from typing import Any
 
+from recorder.environment import expected_rank
+
 
 def restart_with_pinned_hashes(seed: int) -> None:
     """The order of a set of strings, and so of many a vocabulary, is fixed when the interpreter starts."""
@@ -14,8 +16,7 @@ def restart_with_pinned_hashes(seed: int) -> None:
 
 class Pins:
     def __init__(self, seed: int | None, deterministic: bool) -> None:
-        rank = os.environ.get("RANK", "")
-        offset = int(rank) if rank.isdecimal() else 0  # ranks that drew different numbers must still do so
+        offset = expected_rank().number  # ranks that drew different numbers must still do so
         self._seed = None if seed is None else (seed + offset) % 2**32
         self._deterministic = deterministic
 

@@ -21,7 +21,7 @@ class Monitor:
     _save_step: Callable[[int], None]
 
     def __post_init__(self) -> None:
-        self.votes = Votes(self.sink.rank, self.sink.run_id, self.options.rank_timeout)
+        self.votes = Votes(self.sink, self.options.rank_timeout)
         self.announcer = Announcer(self._save_step)
         self.hold = Hold()
         self._has_passed_limit = self._all_ranks_raise = False

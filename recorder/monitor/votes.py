@@ -12,7 +12,8 @@ from datetime import timedelta
 from typing import Any
 
 from recorder.monitor.harm import Harm
-from recorder.ranks import Rank, group_store
+from recorder.ranks import group_store
+from recorder.sink import Sink
 from recorder.tracefile.messages import warn
 
 _BAD, _UNFINISHED = 1 << 20, 1 << 40  # a round's counter holds three tallies; the lowest counts arrivals
@@ -21,9 +22,9 @@ _YES = Harm(0, "", "", "")
 
 
 class Votes:
-    def __init__(self, rank: Rank, run_id: str, timeout: float) -> None:
-        self._rank = rank
-        self._prefix = f"nananalyze/{run_id}"
+    def __init__(self, sink: Sink, timeout: float, topic: str = "steps") -> None:
+        self._sink = sink  # its rank and run id change if the process group forms later
+        self._topic = topic
         self._timeout = timeout
         self._store: Any = None
         self._series = 0  # each ends when every rank has polled with `last`
@@ -35,12 +36,12 @@ class Votes:
 
     @property
     def is_alone(self) -> bool:
-        return self._rank.world_size == 1 or self._has_given_up or group_store() is None
+        return self._sink.rank.world_size == 1 or self._has_given_up or group_store() is None
 
     def poll(self, harm: Harm | None, *, last: bool) -> Harm | None:
         """The same harm on every rank, if any has one. With `last`, answers others until they have polled so too."""
-        if harm is not None and self._rank.world_size > 1 and harm.rank is None:
-            harm = replace(harm, rank=self._rank.number)
+        if harm is not None and self._sink.rank.world_size > 1 and harm.rank is None:
+            harm = replace(harm, rank=self._sink.rank.number)
         if self._has_given_up or self._is_excused or not self.is_alone:
             harm = self._poll_others(harm, last)
         if last:
@@ -96,7 +97,7 @@ class Votes:
             store.compare_set(f"{key}/harm", "", json.dumps(asdict(harm)))
         tally = store.add(f"{key}/tally", 1 + (_BAD if harm else 0) + (0 if last else _UNFINISHED))
         spent, self._spent_key = self._spent_key, key
-        if tally % _BAD < self._rank.world_size:
+        if tally % _BAD < self._sink.rank.world_size:
             with suppress(RuntimeError):
                 store.wait([key], timedelta(seconds=self._timeout))
             return _settle(store, key, _LATE)
@@ -114,7 +115,7 @@ class Votes:
         return self._store
 
     def _key(self) -> str:
-        return f"{self._prefix}/{self._series}.{self._round}"
+        return f"nananalyze/{self._sink.run_id}/{self._topic}/{self._series}.{self._round}"
 
     def _next_series(self) -> None:
         self._series, self._round, self._is_excused = self._series + 1, 0, False

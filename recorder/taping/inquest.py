@@ -47,7 +47,7 @@ class Inquest:
         self._session, self._monitor, self._stage, self._replays = session, monitor, stage, replays
         self._history, self._caveats = history, session.gate.caveats
         sink, patience = session.sink, session.options.rank_timeout / 4  # those that wait for a vote must outlast it
-        self._meeting = Votes(sink.rank, f"{sink.run_id}/replay", patience)
+        self._meeting = Votes(sink, patience, "replay")
         self._pasts = Pasts(session.values)
         self._clues: set[tuple[object, ...]] = set()
         self._clue_replays = self._examined = self._spikes = 0

@@ -91,6 +91,12 @@ def move_aside(path: Path) -> Path | None:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
+def retire(path: Path, *, overwrite: bool | None = False) -> None:
+    """Takes an earlier run's file out of the way, unless that run is still going."""
+    if path.is_file() and not is_in_use(path) and (earlier := move_aside(path)) and overwrite:
+        earlier.unlink()
+
+
 def _create(path: Path, opening: bytes) -> FileIO:
     file = FileIO(path, "x+")
     try:

@@ -63,6 +63,23 @@ class JournalWriter:
     def size(self) -> int:
         return self._position[0]
 
+    def move(self, path: Path, header: dict[str, Any], *, overwrite: bool) -> None:
+        """Gives the journal another path and header. Of a journal's headers, the last counts."""
+        with self._lock:
+            if self._file.closed or os.getpid() != self._pid:
+                return
+            for flags in (0, REPEAT):
+                self._append(FrameKind.HEADER, [json.dumps(header).encode()], None, flags)
+            self.follow_move()
+            try:
+                if (path := files.absolute(path)) != self.path:
+                    earlier = files.move_aside(path)
+                    self.path = self.path.rename(path)
+                    if earlier and overwrite:
+                        earlier.unlink()
+            except (OSError, TraceError) as error:
+                warn(f"cannot move {files.shown(self.path)} to {files.shown(path)}: {files.reason(error)}")
+
     def write_strings(self, entries: Sequence[tuple[int, str]]) -> None:
         if entries:
             texts = [text.encode("utf-8", "surrogatepass") for _, text in entries]
