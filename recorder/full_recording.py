@@ -38,7 +38,7 @@ class FullRecording:
         self._on_bad.answer_late()
 
     def save(self) -> None:
-        self._safely(self._session.sink.save_held)
+        self._session.sink.save_held()  # without the gate's lock, which a wait for the device may hold
 
     def begin_step(self, number: int | None) -> None:
         self._safely(self._stepper.steps.enter_explicit_step)

@@ -1,1 +1,1 @@
-"""The parts of `python -m recorder`. None imports torch before the program does."""
+"""The parts of `python -m recorder`. Those that need torch are loaded only once the program has imported it."""

@@ -56,11 +56,15 @@ def hide_own_frames() -> None:
         while traceback and not traceback.tb_frame.f_code.co_filename.startswith(RECORDER_FOLDER):
             traceback = traceback.tb_next  # the `runpy` that started the recorder
         error.__traceback__ = traceback
-        _trim_chain(error, set())
+        trim_frames(error)
         sys.last_traceback = error.__traceback__
         hook(kind, error, error.__traceback__)
 
     sys.excepthook = show
+
+
+def trim_frames(error: BaseException) -> None:
+    _trim_chain(error, set())
 
 
 def _trim_chain(error: BaseException | None, seen: set[int]) -> None:

@@ -275,8 +275,8 @@ _ARITHMETIC = """
     gelu glu elu celu silu mish softplus softshrink hard* leaky_relu prelu_kernel rrelu_with_noise threshold
     log_sigmoid_forward floor_divide polar complex abs eq ne lt le gt ge copysign heaviside add_relu
     cudnn_convolution* cudnn_grid_sampler cudnn_rnn slow_conv* conv_depthwise?d *_attention_forward fused_dropout
-    *grouped_mm scaled_*mm_v2 int_mm fake_quantize_* segment_reduce standard_gamma_grad dirichlet_grad geqrf ormqr lu_unpack
+    *grouped_mm int_mm fake_quantize_* segment_reduce standard_gamma_grad dirichlet_grad geqrf ormqr lu_unpack
     bincount bucketize searchsorted isin repeat_interleave rot90 block_diag diagonal_scatter *_window
-    random randint_like
+    random randint_like scaled_*mm_v2
 """
 _op(_ARITHMETIC, "replayable")

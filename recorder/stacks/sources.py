@@ -21,7 +21,7 @@ _LINES_AROUND = 3
 _MAX_STACKS = 100_000
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _RECORDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_COMMAND = os.path.join(os.path.dirname(os.path.dirname(_RECORDER)), "nananalyze", "__")  # `__init__` and `__main__`
+_COMMAND = os.path.join(os.path.dirname(os.path.dirname(_RECORDER)), "nananalyze", "")
 _STANDARD_LIBRARY = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 _GENERATED_BY_TORCH = ("<eval_with_key>", "torchinductor_", "<compiled graph>")
 

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from recorder.internals.eagerness import Eagerness
 from recorder.internals.patches import Patches
+from recorder.internals.signals import ENDING_SIGNALS
 from recorder.loop.loop import Loop
 from recorder.stacks import stand_ins
 from recorder.taping.shield import Refused, Shield
@@ -140,7 +141,7 @@ def _signals_held() -> Iterator[None]:
         yield
         return
     held = {number for number in signal.valid_signals() - {signal.SIGINT} if callable(signal.getsignal(number))}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, held | {signal.SIGTERM})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held | ENDING_SIGNALS)
     try:
         yield
     finally:

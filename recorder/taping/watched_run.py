@@ -61,7 +61,7 @@ class WatchedRun:
         self._taper.stop()
         if self._hook is not None:
             self._hook.remove()
-        if self._is_concluded:
+        if self._is_concluded or self._session.gate.is_closed:  # as in a forked rank
             self._remove_patches()
 
     def conclude(self, error: BaseException | None) -> None:

@@ -13,8 +13,9 @@ from analyzer.findings.first_bad.reach import Case, is_the_source_itself, onward
 from analyzer.findings.first_bad.scan import stretches
 from analyzer.findings.first_bad.sources import describe, describe_innocent
 from analyzer.reading.model import Value
+from analyzer.reading.relatives import relatives
 from analyzer.reading.run import Run
-from analyzer.reading.trace import Progress
+from analyzer.reading.trace import NO_OPS, Progress
 from recorder.rules.harm import lower_scale_is_left
 from recorder.tracefile.schema import Role
 
@@ -106,6 +107,24 @@ class _Search:
 
 def first_bad(run: Run, above: float | None = None, progress: Progress | None = None) -> FirstBad:
     """With `above`, finite magnitudes over it count as bad too. A run that went over its own limit has stored it."""
+    answer = _first_bad(run, above, progress)
+    if answer.verdict == "bad":
+        return answer
+    gaps = tuple(gap for path, other in relatives(run) for gap in _gaps_from(path.name, other, above))
+    return replace(answer, verdict="inconclusive", gaps=(*answer.gaps, *gaps)) if gaps else answer
+
+
+def _gaps_from(name: str, relative: Run | None, above: float | None) -> list[str]:
+    """A run is clean only if the rest of its program is."""
+    if relative is None:
+        return [f"the program also spawned ranks whose traces, {name}, are missing or from another run"]
+    found = _first_bad(relative, above, None)
+    if found.verdict == "bad":
+        return [f"another part of the program went bad: run `nananalyze first-bad` on {name}"]
+    return [f"{name}: {gap}" for gap in found.gaps if not gap.endswith(NO_OPS)]
+
+
+def _first_bad(run: Run, above: float | None, progress: Progress | None) -> FirstBad:
     limits = (note.facts["above"] for trace in run.traces.values() for note in trace.notes("limit"))
     above = above or next(limits, None)
     search = _Search(run, above, progress)

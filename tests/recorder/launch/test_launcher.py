@@ -1,13 +1,17 @@
 import dataclasses
+import os
 import py_compile
 import signal
+import time
 import zipapp
 
 import click
 import pytest
 
+from analyzer.reading.trace import Trace
 from recorder.launch.flags import command, parse
 from recorder.options import Options
+from tests.support.launches import start_launcher, status_of
 from tests.support.processes import answer, python, start_python, steps_in
 
 SHOW = """
@@ -100,15 +104,20 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    ("handler", "status", "steps"),
-    [("signal.SIG_DFL", -signal.SIGTERM, [3, 4]), ("lambda *_: stop.append(1)", 3, [2, 3, 5, 6])],
+    ("name", "handler", "status", "steps"),
+    [
+        ("SIGTERM", "signal.SIG_DFL", -signal.SIGTERM, [2, 3, 4]),
+        ("SIGTERM", "lambda *_: stop.append(1)", 3, [2, 3, 5, 6]),
+        ("SIGUSR1", "signal.SIG_DFL", -signal.SIGUSR1, [2, 3, 4]),
+        ("SIGUSR1", "lambda *_: stop.append(1)", 3, [5, 6]),
+    ],
 )
-def test_sigterm_saves_what_is_held(tmp_path, handler, status, steps):
+def test_a_signal_saves_what_is_held(tmp_path, name, handler, status, steps):
     before = "from recorder import name\n"  # so it is a module of the recorder that first imports torch
     after = f"""
 import signal, time
 stop = []
-assert signal.signal(signal.SIGTERM, {handler}) == signal.SIG_DFL
+assert signal.signal(signal.{name}, {handler}) == signal.SIG_DFL
 for _ in range(5):
     step()
 print("ready", flush=True)
@@ -120,9 +129,39 @@ raise SystemExit(3)
     (tmp_path / "train.py").write_text(before + TRAIN + after)
     with start_python(tmp_path, "-m", "recorder", "--keep-last", "2", "train.py") as process:
         assert process.stdout.readline() == "ready\n"
-        process.terminate()
+        process.send_signal(getattr(signal, name))
         assert process.wait(300) == status
     assert steps_in(tmp_path / "run.h5") == steps
+
+
+@pytest.mark.parametrize("where", ["hang()", "hang_in_the_next_read(); time.sleep(300)"])
+def test_a_process_that_hangs_saves_what_is_held_and_ends(tmp_path, where):
+    """A mutex that is locked twice waits as a stream does behind a dead rank: no signal interrupts it."""
+    after = f"""
+import ctypes, time
+from recorder import active
+from recorder.launch import watchdog
+watchdog.SECONDS_TO_END = 3
+mutex = ctypes.create_string_buffer(64)
+def hang():
+    while True:
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+def hang_in_the_next_read():
+    active.session().stepper._keeper.flush = hang
+for _ in range(5):
+    step()
+open("ready", "w").close()
+{where}
+"""
+    (tmp_path / "train.py").write_text(TRAIN + after)
+    process = start_launcher(tmp_path, "--keep-last", "2", "train.py")
+    while process.is_alive() and not (tmp_path / "ready").exists():
+        time.sleep(0.05)
+    time.sleep(0.5)
+    os.kill(process.pid, signal.SIGUSR1)
+    assert status_of(process) == -signal.SIGUSR1
+    with Trace(tmp_path / "run.h5") as trace:
+        assert trace.step_numbers[:2] == [2, 3]
 
 
 def test_every_option_of_the_recorder_is_a_flag():
