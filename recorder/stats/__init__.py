@@ -7,8 +7,9 @@ from functools import cache
 import torch
 
 from recorder.internals.devices import is_batched, on_device
-from recorder.stats import elements, in_torch, rows
+from recorder.stats import elements, sparse_in_torch
 from recorder.stats.batched import Flight
+from recorder.stats.entries import entries_of
 from recorder.stats.extents import Elements, Extent
 from recorder.stats.rows import Measurement
 from recorder.tracefile.messages import warn
@@ -61,12 +62,14 @@ def _warn_of_missing_kernel() -> None:
     )
 
 
-def plan_for(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> object | None:
+def plan_for(
+    dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], *, conjugate: bool = False
+) -> object | None:
     """What `measure_dense` needs to know of a layout, or None if `measure` has to serve it."""
     if not NATIVE:
         return None
     name = "uint8" if dtype == torch.bool else str(dtype).removeprefix("torch.")
-    return _kernel.plan_for(name, tuple(shape), tuple(strides))
+    return _kernel.plan_for(name, tuple(shape), tuple(strides), conjugate)
 
 
 def measure(tensor: torch.Tensor, on_error: Callable[[Exception], None] | None = None) -> Measurement | None:
@@ -102,6 +105,10 @@ def start(batch: Sequence[Elements]) -> Flight:
 
 
 def _measure_strided(tensor: torch.Tensor) -> Measurement | None:
+    if tensor.is_conj() and tensor.is_cpu and not tensor.is_neg() and (stored := elements.stored(tensor)) is not None:
+        plan = plan_for(stored.dtype, stored.shape, stored.stride(), conjugate=True)  # which spares a copy
+        if plan is not None:
+            return measure_dense(stored.data_ptr(), plan)
     dense = elements.plain(tensor)
     if dense is None:
         return None
@@ -115,7 +122,11 @@ def _measure_strided(tensor: torch.Tensor) -> Measurement | None:
     return flight.measurements()[0]
 
 
-def _measure_sparse(tensor: torch.Tensor) -> Measurement:
-    buffer = torch.empty((1, rows.WIDTH), dtype=torch.int64, device=tensor.device)
-    in_torch.write_scattered(*elements.stored_elements(tensor), tensor.numel(), buffer[0])
-    return rows.finish(buffer.cpu().numpy())[0]
+def _measure_sparse(tensor: torch.Tensor) -> Measurement | None:
+    if (entries := entries_of(tensor)) is None:
+        return None
+    if (plan := plan_for(entries.values.dtype, entries.values.shape, entries.values.stride())) is None:
+        return sparse_in_torch.measure(entries)
+    from recorder.stats import sparse_in_kernel
+
+    return sparse_in_kernel.measure(entries, plan)

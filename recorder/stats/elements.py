@@ -14,31 +14,25 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return storage.data_ptr() != 0 and (tensor.storage_offset() + reach + 1) * tensor.element_size() <= storage.nbytes()
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The same elements in an ordinary dense tensor outside autograd, or None if they cannot be read."""
+def stored(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Like `plain`, but never a copy: the lazy conjugate and negative bits are dropped, not applied."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return None
-    if tensor._is_zerotensor():
-        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-    if not has_memory(tensor):
+    if tensor._is_zerotensor() or not has_memory(tensor):
         return None
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     if not tensor.numel():
         return alias
-    alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The same elements in an ordinary dense tensor outside autograd, or None if they cannot be read."""
+    if tensor._is_zerotensor() and not tensor.is_meta:
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    if (alias := stored(tensor)) is None:
+        return None
     # The lazy bits are applied by hand, because ops ignore them inside a dispatch handler.
     if tensor.is_conj():
         alias = alias.conj_physical()
     return alias.neg() if tensor.is_neg() else alias
-
-
-def stored_elements(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The elements that a sparse tensor stores, flattened, and their distinct row-major positions."""
-    entries = sparse.detach()
-    entries = (entries if entries.layout == torch.sparse_coo else entries.to_sparse_coo()).coalesce()
-    indices, values = entries._indices(), entries._values()
-    starts = indices.new_zeros(indices.shape[1])
-    for size, index in zip(entries.shape, indices, strict=False):
-        starts = starts * size + index
-    run = values.shape[1:].numel()
-    return values.reshape(-1), (starts[:, None] * run + torch.arange(run, device=values.device)).reshape(-1)

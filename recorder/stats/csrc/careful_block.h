@@ -62,6 +62,14 @@ static void add_careful_block(double *values, int count, uint64_t hash, totals *
     stats_merge(into, &block);
 }
 
+INLINE double load_wide(const char *from, stats_dtype dtype) {
+    return dtype == STATS_FLOAT64  ? LOAD(double, from)
+           : dtype == STATS_INT64  ? (double)LOAD(int64_t, from)
+           : dtype == STATS_UINT64 ? (double)LOAD(uint64_t, from)
+           : dtype == STATS_INT32  ? (double)LOAD(int32_t, from)
+                                   : (double)LOAD(uint32_t, from);
+}
+
 INLINE void wide_chunk(const char *data, stats_dtype dtype, int64_t start, int count, totals *result) {
     double values[BLOCK];
     for (int done = 0; done < count; done += BLOCK) {
@@ -71,11 +79,7 @@ INLINE void wide_chunk(const char *data, stats_dtype dtype, int64_t start, int c
             const char *from = data + (done + place) * itemsize_of(dtype);
             uint64_t word = itemsize_of(dtype) == 8 ? fold(LOAD(uint64_t, from)) : LOAD(uint32_t, from);
             products += word * stats_patterns.keys[place];
-            values[place] = dtype == STATS_FLOAT64  ? LOAD(double, from)
-                            : dtype == STATS_INT64  ? (double)LOAD(int64_t, from)
-                            : dtype == STATS_UINT64 ? (double)LOAD(uint64_t, from)
-                            : dtype == STATS_INT32  ? (double)LOAD(int32_t, from)
-                                                    : (double)LOAD(uint32_t, from);
+            values[place] = load_wide(from, dtype);
         }
         result->fingerprint += products * (hash | 1);
         add_careful_block(values, size, hash, result);

@@ -17,9 +17,7 @@
 #define USE_AVX2 1
 #include "chunk.h"
 
-void stats_chunk_avx2(const char *data, stats_dtype dtype, int64_t start, int count, totals *result) {
-    any_chunk(data, dtype, start, count, result);
-}
+const loops stats_avx2_loops = {any_chunk, any_scattered, count_whole};
 
 #ifdef __clang__
 #pragma clang attribute pop

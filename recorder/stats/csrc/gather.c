@@ -48,7 +48,7 @@ INLINE void copy_run(const char *from, int64_t stride, int64_t count, char *to, 
     if (stride == size) {
         memcpy(to, from, (size_t)count * size);
     } else if (stride == 0) {
-        uint64_t element;
+        bytes element;
         memcpy(&element, from, size);
         for (int64_t i = 0; i < count; i++) memcpy(to + i * size, &element, size);
     } else {
@@ -102,7 +102,8 @@ static void copy_last_dimension(const char *from, const stats_plan *plan, int64_
     case 1: copy_run(from, stride, count, to, 1); break;
     case 2: copy_run(from, stride, count, to, 2); break;
     case 4: copy_run(from, stride, count, to, 4); break;
-    default: copy_run(from, stride, count, to, 8); break;
+    case 8: copy_run(from, stride, count, to, 8); break;
+    default: copy_run(from, stride, count, to, 16); break;
     }
 }
 
@@ -119,7 +120,8 @@ static void copy_transposed(const char *from, const stats_plan *plan, int dim, i
     case 1: transpose(from, stride, to, to_stride, rows, count, 1); break;
     case 2: transpose(from, stride, to, to_stride, rows, count, 2); break;
     case 4: transpose(from, stride, to, to_stride, rows, count, 4); break;
-    default: transpose(from, stride, to, to_stride, rows, count, 8); break;
+    case 8: transpose(from, stride, to, to_stride, rows, count, 8); break;
+    default: transpose(from, stride, to, to_stride, rows, count, 16); break;
     }
 }
 
@@ -155,6 +157,20 @@ static void copy_range(const char *from, const stats_plan *plan, int dim, int64_
     }
 }
 
+/* The imaginary part's sign is the last bit of an element. */
+static void conjugate(char *elements, int64_t count, int size) {
+    bytes signs = {0}, some;
+    for (int last = size - 1; last < 16; last += size) signs[last] = 0x80;
+    int64_t done = 0, end = count * size;
+    for (; done + 16 <= end; done += 16) {
+        memcpy(&some, elements + done, 16);
+        some ^= signs;
+        memcpy(elements + done, &some, 16);
+    }
+    for (; done < end; done += size) ((uint8_t *)elements)[done + size - 1] ^= 0x80;
+}
+
 void stats_gather(const char *data, const stats_plan *plan, int64_t start, int64_t count, char *to) {
     copy_range(data, plan, 0, start, count, to);
+    if (plan->is_conjugated) conjugate(to, count, plan->itemsize);
 }

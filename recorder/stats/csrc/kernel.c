@@ -2,52 +2,38 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "internal.h"
+#include "float_state.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#include <xmmintrin.h>
-#else
-#include <fenv.h>
 #endif
 
 /* A thread must have enough to read to pay for starting it. */
 enum { ELEMENTS_PER_THREAD = 1 << 20, MOST_THREADS = 64, STACK_SCRATCH_BYTES = 4096 };
 
 pattern_tables stats_patterns;
-static chunk_function *chunk_totals = stats_chunk_portable;
+const loops *stats_loops = &stats_portable_loops;
 
-/* The caller may be flushing denormals or rounding its own way. That must neither change a summary nor be changed. */
 #ifdef __x86_64__
-typedef unsigned float_state;
-
-static float_state use_own_float_state(stats_dtype dtype) {
-    enum { DEFAULTS = 0x1F80, FLUSH_RESULTS = 0x8000 }; /* a square that underflows is slow, and is never used */
-    float_state state = _mm_getcsr();
-    _mm_setcsr(dtype == STATS_FLOAT64 ? DEFAULTS : DEFAULTS | FLUSH_RESULTS);
-    return state;
-}
-
-static void restore_float_state(float_state state) { _mm_setcsr(state); }
-
 static bool has_avx2(void) {
     unsigned a, b, c, d;
     bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
-#else
-typedef fenv_t float_state;
-
-static float_state use_own_float_state(stats_dtype dtype) {
-    (void)dtype;
-    float_state state;
-    fegetenv(&state);
-    fesetenv(FE_DFL_ENV);
-    return state;
-}
-
-static void restore_float_state(float_state state) { fesetenv(&state); }
 #endif
+
+static void index_signs_by_place(void) {
+    for (int place = 0; place < BLOCK; place++) {
+        const float *signs = stats_patterns.signs + place / GROUP * PAIR_DISTANCE + place % PAIR_DISTANCE;
+        for (int k = 0; k < STATS_PROJECTIONS; k++) {
+            uint32_t bits = 0;
+            for (int window = 0; window < WINDOWS; window++)
+                bits |= (uint32_t)(signs[(window * STATS_PROJECTIONS + k) * PAIR_DISTANCE] < 0) << window;
+            if (k & place / PAIR_DISTANCE & 1) bits = ~bits;
+            stats_patterns.by_place[place][k] = stats_patterns.by_projection[k][place] = bits;
+        }
+    }
+}
 
 const char *stats_init(bool allow_avx2) {
     for (int index = 0; index < SIGN_COUNT; index++) {
@@ -56,12 +42,31 @@ const char *stats_init(bool allow_avx2) {
         if (index < BLOCK) stats_patterns.keys[index] = (uint32_t)hash | 1;
     }
     memcpy(stats_patterns.next_keys, stats_patterns.keys + 1, (BLOCK - 1) * sizeof(uint32_t));
-    chunk_totals = stats_chunk_portable;
+    index_signs_by_place();
+    stats_loops = &stats_portable_loops;
 #ifdef __x86_64__
-    if (allow_avx2 && has_avx2()) chunk_totals = stats_chunk_avx2;
+    if (allow_avx2 && has_avx2()) stats_loops = &stats_avx2_loops;
 #endif
     (void)allow_avx2;
-    return chunk_totals == stats_chunk_portable ? "portable" : "avx2";
+    return stats_loops == &stats_portable_loops ? "portable" : "avx2";
+}
+
+static void complex_totals(const char *data, stats_dtype dtype, int64_t start, int count, totals *result) {
+    *result = no_totals();
+    for (int done = 0; done < count; done += CHUNK) {
+        const char *from = data + done * itemsize_of(dtype);
+        int size = LESSER(CHUNK, count - done);
+        totals chunk;
+        stats_loops->chunk(from, dtype, start + done, size, &chunk);
+        stats_loops->count_whole(from, dtype, size, &chunk);
+        stats_merge(result, &chunk);
+    }
+}
+
+/* Of at most CHUNK adjacent elements. */
+INLINE void chunk_totals(const char *data, const stats_plan *plan, int64_t start, int count, totals *result) {
+    if (plan->is_complex) complex_totals(data, plan->dtype, 2 * start, 2 * count, result);
+    else stats_loops->chunk(data, plan->dtype, start, count, result);
 }
 
 typedef struct {
@@ -86,7 +91,7 @@ static void read_span(job *work, int64_t start, char *scratch) {
     for (; start < end; start += CHUNK) {
         totals chunk;
         int count = (int)LESSER(CHUNK, end - start);
-        chunk_totals(elements + (start - first) * plan->itemsize, plan->dtype, start, count, &chunk);
+        chunk_totals(elements + (start - first) * plan->itemsize, plan, start, count, &chunk);
         if (work->chunks) work->chunks[start / CHUNK] = chunk;
         else stats_merge(&work->all, &chunk);
     }
@@ -127,13 +132,23 @@ static bool read_all(const char *data, const stats_plan *plan, int threads, tota
     return complete;
 }
 
+static void finish(const totals *all, const char *data, const stats_plan *plan, stats_measurement *result) {
+    int64_t reals = reals_in(plan, plan->numel);
+    double samples[STATS_SAMPLES] = {0};
+    for (int index = 0; index < STATS_SAMPLES && reals; index++) {
+        samples[index] = stats_real_at(data + plan->sample_offsets[index], plan->dtype);
+        if (plan->is_conjugated && sample_position(reals, index) % 2) samples[index] = -samples[index];
+    }
+    stats_finish(all, plan->dtype, reals, samples, result);
+}
+
 bool stats_measure(const void *data, const stats_plan *plan, int threads, stats_measurement *result) {
     float_state state = use_own_float_state(plan->dtype);
     totals all;
     bool complete = true;
-    if (plan->contiguous && plan->numel <= CHUNK) chunk_totals(data, plan->dtype, 0, (int)plan->numel, &all);
+    if (plan->contiguous && plan->numel <= CHUNK) chunk_totals(data, plan, 0, (int)plan->numel, &all);
     else complete = read_all(data, plan, threads, &all);
-    if (complete) stats_finish(&all, data, plan, result);
+    if (complete) finish(&all, data, plan, result);
     restore_float_state(state);
     return complete;
 }

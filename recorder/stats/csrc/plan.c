@@ -55,21 +55,32 @@ static void choose_span(stats_plan *plan) {
 }
 
 static void locate_samples(stats_plan *plan) {
-    static const int64_t shares[STATS_SAMPLES] = {131, 523, 887}; /* as in schema.sample_positions */
     for (int index = 0; index < STATS_SAMPLES && plan->numel; index++) {
-        int64_t position = plan->numel * shares[index] / 1009;
+        int64_t real = sample_position(reals_in(plan, plan->numel), index), position = real / reals_in(plan, 1);
+        plan->sample_offsets[index] = real % reals_in(plan, 1) * itemsize_of(plan->dtype);
         for (int dim = 0; dim < plan->ndim; dim++)
             plan->sample_offsets[index] += position / plan->inner[dim] % plan->shape[dim] * plan->strides[dim];
     }
 }
 
-bool stats_plan_for(stats_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides, stats_plan *plan) {
-    if ((unsigned)dtype >= STATS_DTYPE_COUNT) return false;
-    *plan = (stats_plan){.dtype = dtype, .itemsize = itemsize_of(dtype)};
+static bool lay_out(int ndim, const int64_t *shape, const int64_t *strides, stats_plan *plan) {
+    plan->itemsize = (int)reals_in(plan, itemsize_of(plan->dtype));
     if (!count_elements(ndim, shape, strides, &plan->numel)) return false;
     if (!merge_dimensions(ndim, shape, strides, plan)) return false;
-    plan->contiguous = plan->ndim == 1 && plan->strides[0] == plan->itemsize;
+    plan->contiguous = plan->ndim == 1 && plan->strides[0] == plan->itemsize && !plan->is_conjugated;
     choose_span(plan);
     locate_samples(plan);
     return true;
+}
+
+bool stats_plan_for(stats_dtype dtype, int ndim, const int64_t *shape, const int64_t *strides, stats_plan *plan) {
+    *plan = (stats_plan){.dtype = dtype};
+    return (unsigned)dtype < STATS_DTYPE_COUNT && lay_out(ndim, shape, strides, plan);
+}
+
+bool stats_complex_plan_for(stats_dtype part, bool is_conjugated, int ndim, const int64_t *shape,
+                            const int64_t *strides, stats_plan *plan) {
+    *plan = (stats_plan){.dtype = part, .is_complex = true, .is_conjugated = is_conjugated};
+    bool is_float = part == STATS_FLOAT16 || part == STATS_FLOAT32 || part == STATS_FLOAT64;
+    return is_float && lay_out(ndim, shape, strides, plan);
 }

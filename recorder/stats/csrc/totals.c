@@ -26,6 +26,7 @@ void stats_merge(totals *into, const totals *part) {
     into->pos_inf += part->pos_inf;
     into->neg_inf += part->neg_inf;
     into->zero += part->zero;
+    into->twice_bad += part->twice_bad;
     into->fingerprint += part->fingerprint;
     into->min = LESSER(into->min, part->min);
     into->max = GREATER(into->max, part->max);
@@ -42,7 +43,7 @@ static double half_to_double(uint16_t bits) {
     return bits >> 15 ? -size : size;
 }
 
-static double element_at(const char *from, stats_dtype dtype) {
+double stats_real_at(const char *from, stats_dtype dtype) {
     union {
         uint64_t u64; int64_t i64; uint32_t u32; int32_t i32; uint16_t u16; int16_t i16; double f64; float f32;
     } as;
@@ -69,26 +70,25 @@ INLINE double tidy(double number, int exponent, bool narrow, double low, double 
     return LESSER(GREATER(as.real, low), high) + 0.0;
 }
 
-void stats_finish(const totals *all, const char *data, const stats_plan *plan, stats_measurement *result) {
+void stats_finish(const totals *all, stats_dtype dtype, int64_t reals, const double *samples,
+                  stats_measurement *result) {
     *result = (stats_measurement){
         .summary = {.nan = all->nan, .pos_inf = all->pos_inf, .neg_inf = all->neg_inf, .zero = all->zero,
                     .min = NAN, .max = NAN, .mean = NAN, .rms = NAN,
-                    .fingerprint = all->fingerprint + mix(~(uint64_t)plan->numel)},
+                    .fingerprint = all->fingerprint + mix(~(uint64_t)reals)},
         .kinds = (all->nan > 0) | (all->pos_inf > 0) << 1 | (all->neg_inf > 0) << 2,
     };
     stats_summary *summary = &result->summary;
-    for (int index = 0; index < STATS_SAMPLES; index++) {
-        double sample = plan->numel ? element_at(data + plan->sample_offsets[index], plan->dtype) : NAN;
-        summary->samples[index] = isnan(sample) ? NAN : sample;
-    }
-    double finite = (double)(plan->numel - all->nan - all->pos_inf - all->neg_inf);
+    for (int index = 0; index < STATS_SAMPLES; index++)
+        summary->samples[index] = !reals || isnan(samples[index]) ? NAN : samples[index];
+    double finite = (double)(reals - all->nan - all->pos_inf - all->neg_inf - all->twice_bad);
     if (finite == 0) return;
-    bool narrow = plan->itemsize < 8;
+    bool narrow = itemsize_of(dtype) < 8;
     double min = summary->min = all->min + 0.0, max = summary->max = all->max + 0.0; /* adding 0 turns -0 into 0 */
     double peak = result->peak = GREATER(fabs(min), fabs(max));
     result->floor = min > 0 ? min : max < 0 ? -max : 0.0;
     summary->mean = tidy(all->sum / finite, all->exponent, narrow, min, max);
     summary->rms = tidy(sqrt(all->squares / finite), all->exponent, narrow, result->floor, peak);
     for (int k = 0; k < STATS_PROJECTIONS; k++)
-        summary->projections[k] = tidy(all->projections[k] / (double)plan->numel, all->exponent, narrow, -peak, peak);
+        summary->projections[k] = tidy(all->projections[k] / (double)reals, all->exponent, narrow, -peak, peak);
 }

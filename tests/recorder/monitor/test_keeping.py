@@ -14,8 +14,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import analyzer
 import recorder
 from analyzer.commands import main
+from recorder import stats
 from recorder.loop import steps
-from recorder.stats import in_torch
 from tests.support.processes import answer, python, start_python, steps_in
 from tests.support.scripts import run_recorded
 from tests.support.traces import analyse
@@ -285,7 +285,7 @@ def test_a_loss_that_watch_cannot_measure_is_a_gap(path):
 
 
 def test_a_summary_that_runs_out_of_memory_is_a_gap(path, monkeypatch):
-    monkeypatch.setattr(in_torch, "write_scattered", lambda *args: torch.empty(1 << 60))
+    monkeypatch.setattr(stats, "entries_of", lambda *args: torch.empty(1 << 60))
     recorder.record(lambda: torch.eye(3).to_sparse().to_dense().sum(), path)
     finding = analyse(path)
     assert (finding.verdict, "a tensor could not be measured in step 0" in finding.gaps[0]) == ("inconclusive", True)

@@ -1,9 +1,11 @@
 """Awkward tensors, for hypothesis and for the backends that are too slow to be searched."""
 
 import math
+import os
 
 import numpy as np
 import torch
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from tests.recorder.stats.reference import DTYPES, WORDS
@@ -11,8 +13,17 @@ from tests.recorder.stats.reference import DTYPES, WORDS
 SIZES = [0, 1, 1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 64, 100, 257, 1023, 1024, 1025, 5000, 16384, 16385, 70001]
 FILLS = ["normal", "bits", "huge", "tiny", "denormal", "constant", "spiked", "ramp", "zeros"]
 
+search = settings(
+    max_examples=int(os.environ.get("NANANALYZE_TEST_EXAMPLES", "200")),
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=list(HealthCheck),
+)
+
 
 def elements(dtype, count, fill, seed=0):
+    if dtype.is_complex:
+        return torch.view_as_complex(elements(dtype.to_real(), 2 * count, fill, seed).view(count, 2))
     random = np.random.default_rng(seed)
     if dtype == torch.bool:
         return torch.from_numpy(random.random(count + 1) < 0.3)[:count]
@@ -34,7 +45,7 @@ def elements(dtype, count, fill, seed=0):
 
 
 @st.composite
-def tensors(draw):
+def tensors(draw, dtypes=(torch.float32,) * 4 + tuple(DTYPES)):
     shape = []
     for _ in range(draw(st.integers(0, 4))):
         room = 80_000 // math.prod(size or 1 for size in shape)
@@ -44,7 +55,7 @@ def tensors(draw):
         strides[dim] = draw(st.sampled_from([reach, reach, reach, reach, 2 * reach, reach + 1, 0, 1]))
         reach += strides[dim] * max(shape[dim] - 1, 0)
     offset = draw(st.integers(0, 3))
-    dtype = draw(st.sampled_from([torch.float32] * 4 + DTYPES))
+    dtype = draw(st.sampled_from(dtypes))
     memory = elements(dtype, offset + reach, draw(st.sampled_from(FILLS)), draw(st.integers(0, 2**16)))
     return memory.as_strided(shape, strides, offset)
 

@@ -9,6 +9,7 @@ from recorder.tracefile.schema import PROJECTIONS, SAMPLES, SUMMARY, sample_posi
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool]
+COMPLEX = [torch.complex64, torch.complex128, torch.complex32]
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -39,13 +40,23 @@ def unpack(measurement):
     return np.frombuffer(measurement[0], SUMMARY)[0]
 
 
+def counts_of(parts):
+    """A row holds the parts of one number."""
+    nan = np.isnan(parts).any(1)
+    pos_inf = (parts == np.inf).any(1) & ~nan
+    neg_inf = (parts == -np.inf).any(1) & ~nan & ~pos_inf
+    return [int(found.sum()) for found in (nan, pos_inf, neg_inf, (parts == 0).all(1))]
+
+
 def assert_right(measurement, tensor):
+    parts = 2 if tensor.is_complex() else 1
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     size = tensor.element_size()
     words = np.array(tensor.view(WORDS[size]).cpu().numpy(), order="C").reshape(-1)
     flat = torch.from_numpy(words).view(tensor.dtype) if len(words) else torch.empty(0)
     values = flat.double().numpy()
     summary = unpack(measurement)
-    counts = [int(found.sum()) for found in (np.isnan(values), values == np.inf, values == -np.inf, values == 0)]
+    counts = counts_of(values.reshape(-1, parts))
     assert [summary[name] for name in ("nan", "pos_inf", "neg_inf", "zero")] == counts
     assert measurement[1] == sum(bit for bit, count in zip((1, 2, 4), counts, strict=False) if count)
     assert summary["fingerprint"] == fingerprint(words.view(f"u{size}"))

@@ -2,30 +2,24 @@
 
 import itertools
 import math
-import os
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 
 from recorder import stats
 from tests.recorder.stats import examples
-from tests.recorder.stats.reference import DTYPES, FLOATS, WORDS, assert_right, signs, unpack
+from tests.recorder.stats.reference import COMPLEX, DTYPES, FLOATS, WORDS, assert_right, signs, unpack
 
-search = settings(
-    max_examples=int(os.environ.get("NANANALYZE_TEST_EXAMPLES", "200")),
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=list(HealthCheck),
-)
+pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 
 
 def projections(measurement):
     return np.array([unpack(measurement)[f"projection{k}"] for k in range(4)])
 
 
-@search
+@examples.search
 @given(tensor=examples.tensors())
 def test_any_tensor_matches_the_reference_whatever_its_layout(measure, tensor):
     measurement = measure(tensor)
@@ -33,7 +27,29 @@ def test_any_tensor_matches_the_reference_whatever_its_layout(measure, tensor):
     assert measurement == measure(examples.contiguous(tensor))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@examples.search
+@given(tensor=examples.tensors(COMPLEX))
+def test_any_complex_tensor_matches_the_reference_conjugated_or_not(measure, tensor):
+    measurement = measure(tensor)
+    assert_right(measurement, tensor)
+    packed = examples.contiguous(torch.view_as_real(tensor)).clone(memory_format=torch.contiguous_format)
+    assert measurement == measure(torch.view_as_complex(packed))
+    words = packed.view(WORDS[packed.element_size()])
+    words[..., 1] ^= torch.iinfo(words.dtype).min
+    if measure is stats.measure or not packed.isnan().any():  # torch's conjugation may change a nan's bits
+        assert measure(tensor.conj()) == measure(torch.view_as_complex(packed))
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_every_pair_of_special_parts(measure, dtype):
+    limits = torch.finfo(dtype)
+    parts = [0.0, -0.0, 1.0, limits.tiny * limits.eps, limits.min, math.inf, -math.inf, math.nan, -math.nan]
+    pairs = torch.tensor(list(itertools.product(parts, parts)), dtype=dtype.to_real())
+    for tensor in (*pairs, pairs.repeat(300, 1)):
+        assert_right(measure(torch.view_as_complex(tensor)), torch.view_as_complex(tensor))
+
+
+@pytest.mark.parametrize("dtype", DTYPES + COMPLEX, ids=str)
 def test_every_dtype_in_every_layout(measure, dtype):
     for tensor in examples.layouts(examples.elements(dtype, 6000, "bits")):
         assert_right(measure(tensor), tensor)

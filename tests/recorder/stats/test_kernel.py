@@ -20,7 +20,9 @@ def large():
     return examples.elements(torch.float32, 1500 * 2100, "spiked").view(1500, 2100)
 
 
-def test_neither_threads_nor_layout_change_a_bit(kernel, large):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_neither_threads_nor_layout_change_a_bit(kernel, large, dtype):
+    large = large.to(dtype)
     results = set()
     for threads in (1, 2, 3, 1000):
         kernel.set_threads(threads)
@@ -54,7 +56,7 @@ def test_bad_arguments_are_refused(kernel):
             stats.measure_dense(*arguments)
     for shape, strides in (((-1,), (1,)), ((2,), (-1,)), ((2**40, 2**40), (0, 0)), ((2,), (2**62,))):
         assert stats.plan_for(torch.float32, shape, strides) is None
-    assert stats.plan_for(torch.complex64, (3,), (1,)) is None
+    assert stats.plan_for(torch.float8_e5m2, (3,), (1,)) is None
 
 
 def test_another_extension_can_call_through_the_capsule(kernel):
