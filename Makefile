@@ -13,7 +13,9 @@ demo: .venv/demo-ready
 	$(BIN)/python samples/point_renderer.py
 	$(BIN)/nananalyze first-bad point_renderer.h5; test $$? -eq 1
 
+# Dozens of tests start Python, which with PYTHONDONTWRITEBYTECODE would compile the packages each time.
 test: .venv/test-ready
+	$(BIN)/python -m compileall -q recorder analyzer nananalyze
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/devices
 

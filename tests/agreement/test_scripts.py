@@ -5,7 +5,7 @@ import pytest
 from tests.support.scripts import CASES, expected_of, run_script
 
 SCRIPTS = sorted((CASES / "scripts").glob("*.py"))
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.without_pytest_frames]
 
 
 def check(script, finding, said):

@@ -12,7 +12,10 @@ from torch.utils.data import DataLoader
 from tests.support.scripts import run_recorded
 
 PROGRAMS = []
-pytestmark = pytest.mark.filterwarnings("ignore", "error::recorder.RecorderWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore", "error::recorder.RecorderWarning"),
+    pytest.mark.without_pytest_frames,
+]
 
 
 def program(verdict, samples=()):

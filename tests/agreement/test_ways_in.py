@@ -11,11 +11,15 @@ from torch import nn
 
 import recorder
 from tests.support.scripts import CASES, own_settings
-from tests.support.traces import analyse
+from tests.support.traces import analyse, shared_trace
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::recorder.RecorderWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore", "error::recorder.RecorderWarning"),
+    pytest.mark.without_pytest_frames,
+]
 STEPS = []
 CANNOT_BE_HELD_BACK = {"shampoo_eigenvalue_clamped_to_zero"}  # its optimizer needs every gradient
+IS_BAD = {"bad": True, "clean": False}
 _ERRORS = (RuntimeError, ValueError)
 
 
@@ -105,10 +109,14 @@ def counts_right_answers_among_nan(model, optimizer, x):
     return int((logits.argmax(1) == 0).sum().item())
 
 
-def by_first_bad(step, state, steps, path, **options):
+def recorded(step, steps, path, **options):
     with contextlib.suppress(*_ERRORS):
         recorder.record(step, path, steps=steps, **options)
-    return analyse(path).verdict == "bad"
+    return analyse(path)
+
+
+def by_first_bad(step, state, steps, path, **options):
+    return recorded(step, steps, path, **options).verdict == "bad"
 
 
 def by_keep_last(step, state, steps, path):
@@ -122,8 +130,7 @@ def by_on_bad(step, state, steps, path):
 
 
 def by_tape(step, state, steps, path):
-    by_first_bad(step, state, steps, path, watch=True)
-    return {"bad": True, "clean": False}[analyse(path).verdict]
+    return IS_BAD[recorded(step, steps, path, watch=True).verdict]
 
 
 def by_on_bad_of_tape(step, state, steps, path):
@@ -133,19 +140,12 @@ def by_on_bad_of_tape(step, state, steps, path):
 
 
 def watched(step, state, steps, path):
+    """One run answers for two ways."""
     seen = []
     with contextlib.suppress(*_ERRORS), recorder.watch(step, path, state=state, on_bad=seen.append) as run:
         for _ in range(steps):
             run()
-    return bool(seen), analyse(path).verdict
-
-
-def by_watch(step, state, steps, path):
-    return {"bad": True, "clean": False}[watched(step, state, steps, path)[1]]
-
-
-def by_on_bad_of_watch(step, state, steps, path):
-    return watched(step, state, steps, path)[0]
+    return {"by_watch": IS_BAD[analyse(path).verdict], "by_on_bad_of_watch": bool(seen)}
 
 
 def by_debug_inf_nan(step, state, steps, path):
@@ -155,8 +155,8 @@ def by_debug_inf_nan(step, state, steps, path):
     return any(line.startswith("harm: ") and line != "harm: none" for line in file.getvalue().splitlines())
 
 
-ALL_HARM = (by_first_bad, by_keep_last, by_watch, by_tape, by_debug_inf_nan)
-HARM_TO_TRAINING = (by_on_bad, by_on_bad_of_watch, by_on_bad_of_tape)
+ALL_HARM = (by_first_bad, by_keep_last, by_tape, by_debug_inf_nan)
+HARM_TO_TRAINING = (by_on_bad, by_on_bad_of_tape)
 
 
 @pytest.mark.parametrize(("step", "does"), STEPS)
@@ -172,6 +172,7 @@ def test_every_way_in_agrees(step, does, tmp_path):
 
     expected = dict.fromkeys(ALL_HARM, does is not None) | dict.fromkeys(HARM_TO_TRAINING, does == "training")
     assert answers == {way.__name__: is_harm for way, is_harm in expected.items()}
+    assert answer(watched) == {"by_watch": does is not None, "by_on_bad_of_watch": does == "training"}
 
 
 def state_of(step):
@@ -186,24 +187,25 @@ def state_of(step):
 @pytest.mark.parametrize("path", sorted((CASES / "first_bad").glob("*.py")), ids=lambda path: path.stem)
 def test_every_way_in_agrees_on_the_cases(path, tmp_path):
     case, answers = runpy.run_path(str(path)), {}
-    for way in (by_keep_last, by_on_bad, by_debug_inf_nan, by_watch, by_on_bad_of_watch, by_on_bad_of_tape):
+    for way in (by_keep_last, by_on_bad, by_debug_inf_nan, by_on_bad_of_tape):
         with own_settings():
-            step = case["build"]()
-            state = None if path.stem in CANNOT_BE_HELD_BACK else state_of(step)
-            if state or "watch" not in way.__name__:
-                answers[way.__name__] = way(step, state, case["STEPS"], tmp_path / f"{way.__name__}.h5")
+            answers[way.__name__] = way(case["build"](), None, case["STEPS"], tmp_path / f"{way.__name__}.h5")
+    with own_settings():
+        step = case["build"]()
+        if path.stem not in CANNOT_BE_HELD_BACK and (state := state_of(step)):
+            answers |= watched(step, state, case["STEPS"], tmp_path / "watched.h5")
 
     assert answers == dict.fromkeys(answers, case["EXPECT"]["verdict"] == "bad")
 
 
 @pytest.mark.parametrize("path", sorted((CASES / "first_bad").glob("*.py")), ids=lambda path: path.stem)
-def test_a_tape_names_the_culprit_of_a_full_recording(path, tmp_path):
-    def answer(**options):
-        with own_settings():
-            by_first_bad(case["build"](), None, case["STEPS"], tmp_path / "run.h5", **options)
-        found = analyse(tmp_path / "run.h5")
+def test_a_tape_names_the_culprit_of_a_full_recording(path, tmp_path, tmp_path_factory):
+    def answer(found):
         op = found.culprit and found.culprit.op
         return found.verdict, found.gaps, op and (op.step, op.phase, op.location, op.module, found.culprit.cause)
 
     case = runpy.run_path(str(path))
-    assert answer(watch=True) == answer()
+    with own_settings():
+        taped = recorded(case["build"](), case["STEPS"], tmp_path / "run.h5", watch=True)
+    with own_settings():
+        assert answer(taped) == answer(analyse(shared_trace(path, tmp_path_factory)))

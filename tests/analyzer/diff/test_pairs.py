@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.analyzer.diff import faulty_pairs, harmless_pairs  # noqa: F401  (they fill PAIRS)
 from tests.analyzer.diff.support import PAIRS, compare, record_pair
+
+pytestmark = pytest.mark.without_pytest_frames
 
 
 def check(name, answer):

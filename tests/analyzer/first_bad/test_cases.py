@@ -4,11 +4,9 @@ import runpy
 
 import pytest
 
-import recorder
-from tests.support import ROOT
-from tests.support.traces import analyse
+from tests.support.traces import CASES, analyse, shared_trace
 
-CASES = sorted((ROOT / "tests" / "cases" / "first_bad").glob("*.py"))
+pytestmark = pytest.mark.without_pytest_frames
 CAUSES = {
     "acos_cosine_above_one": "out-of-domain",
     "adam_fp16_eps_underflow": "epsilon-rounds-to-zero",
@@ -40,13 +38,10 @@ CAUSES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_case(path, tmp_path):
-    case = runpy.run_path(str(path))
-    recorder.record(case["build"](), tmp_path / "run.h5", steps=case["STEPS"])
+def test_case(path, tmp_path_factory):
+    finding = analyse(shared_trace(path, tmp_path_factory))
 
-    finding = analyse(tmp_path / "run.h5")
-
-    expect = case["EXPECT"]
+    expect = runpy.run_path(str(path))["EXPECT"]
     assert (finding.verdict, finding.gaps) == (expect["verdict"], ())
     if finding.verdict == "bad":
         op = finding.culprit.op

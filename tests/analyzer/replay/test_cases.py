@@ -2,16 +2,13 @@
 
 import ast
 import re
-import runpy
 
 import pytest
 
-import recorder
-from tests.support import ROOT
 from tests.support.commands import answer
-from tests.support.traces import analyse
+from tests.support.traces import CASES, analyse, shared_trace
 
-CASES = sorted((ROOT / "tests" / "cases" / "first_bad").glob("*.py"))
+pytestmark = pytest.mark.without_pytest_frames
 
 
 def expectation(case):
@@ -22,11 +19,10 @@ def expectation(case):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if expectation(case)["verdict"] == "bad"], ids=lambda c: c.stem
 )
-def test_the_culprit_replays(case, tmp_path):
-    program = runpy.run_path(str(case))
-    recorder.record(program["build"](), tmp_path / "run.h5", steps=program["STEPS"])
-    found = answer("replay", tmp_path / "run.h5")
-    if analyse(tmp_path / "run.h5").culprit.op.phase == "input":
+def test_the_culprit_replays(case, tmp_path_factory):
+    trace = shared_trace(case, tmp_path_factory)
+    found = answer("replay", trace)
+    if analyse(trace).culprit.op.phase == "input":
         assert (found["reproduced"], "from outside" in found["reason"]) == (None, True)
     else:
         assert found["reproduced"], found["reason"]

@@ -42,6 +42,7 @@ def goes_bad(run):
     return False
 
 
+@pytest.mark.without_pytest_frames
 @pytest.mark.parametrize("source", CASES, ids=lambda source: source.stem)
 def test_fires_on_faulty_programs_only(path, source):
     case = runpy.run_path(str(source))
