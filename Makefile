@@ -7,7 +7,7 @@ C_SOURCES := $(shell find recorder -name '*.[ch]')
 NODE_PYTHON ?= 3.12
 NODE_MACHINE ?= x86_64
 
-.PHONY: demo test test-gpu wheels lint benchmark
+.PHONY: demo test test-frameworks test-gpu wheels lint benchmark
 
 demo: .venv/demo-ready
 	$(BIN)/python samples/point_renderer.py
@@ -18,6 +18,10 @@ test: .venv/test-ready
 	$(BIN)/python -m compileall -q recorder analyzer nananalyze
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/devices
+
+test-frameworks: .venv/test-ready
+	$(BIN)/pip install -q '$(TORCH)' -e '.[frameworks]'
+	$(BIN)/pytest -q tests/frameworks
 
 # Where there is a network. It fetches all but torch, which the node has.
 wheels:

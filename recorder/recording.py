@@ -11,6 +11,7 @@ import torch
 
 from recorder import active
 from recorder.full_recording import FullRecording
+from recorder.loop.graphs import is_capturing
 from recorder.options import Options, require_count
 from recorder.session import Session
 from recorder.taping.watched_run import WatchedRun
@@ -101,6 +102,9 @@ class Recorder:
             raise RuntimeError("already inside a step: steps cannot be nested")
         if number is not None:
             require_count("number", number, least=0)
+        if is_capturing():  # its ops do not run, and a step could not end without a wait for the device
+            yield
+            return
         way.begin_step(number)
         self._in_step = True
         try:
@@ -120,7 +124,8 @@ class Recorder:
 
     def result(self, result: Result) -> Result:
         """Marks the running step's loss (a tensor, a number, or a mapping or tuple of them), and returns it."""
-        way_of(self).add_result(result)
+        if not is_capturing():
+            way_of(self).add_result(result)
         return result
 
     def _run_step(self, step_fn: Callable[[], Result]) -> Result:

@@ -11,7 +11,7 @@ from recorder.capture.caveats import Caveats
 from recorder.capture.evidence.evidence import Evidence
 from recorder.capture.fastpath.twins import use_twins
 from recorder.capture.gate import Gate
-from recorder.capture.hooks.autograd import Autograd
+from recorder.capture.hooks.autograd import Autograd, note_if_backward_is_unseen
 from recorder.capture.hooks.batches import Batches
 from recorder.capture.hooks.collectives import Collectives
 from recorder.capture.hooks.cuda_graphs import CudaGraphs
@@ -66,7 +66,7 @@ class Session:
         self.modules = modules = Modules(strings, values)
         graph, eagerness = Graph(), Eagerness(options.eager)
         self.sources = sources = Sources(strings, sink.write_note, options.keep_source)
-        sites = Sites(sources, eagerness.warn_if_compiled)
+        sites = Sites(sources, eagerness.warn_if_compiled, partial(note_if_backward_is_unseen, gate, loop))
 
         pins = Pins(options.first_step)
         self.trained = trained = Trained(sources.line_of)
@@ -83,8 +83,7 @@ class Session:
         reruns = Reruns(gate, options, lambda: sink.path)
         regions = Regions(gate, rows, values, backlog, sources, writer, observer, collectives, reruns)
         foreign = Foreign(gate, observer, Ledger(strings, values, backlog, writer, options.tensor_budget))
-        hooks: list[Hook] = [regions, foreign, collectives, CudaGraphs(gate, values, backlog), eagerness]
-        hooks += [Resizes(gate, backlog), Replicas(gate)]
+        hooks: list[Hook] = [regions, foreign, collectives, eagerness, Resizes(gate, backlog), Replicas(gate)]
         autograd = Autograd(gate, rows, values, backlog, graph, modules, marks, stepper.steps, meetings, trained)
         optimizers = Optimizers(gate, rows, values, modules, marks)
         self.batches = Batches(gate, rows, values)
@@ -94,6 +93,7 @@ class Session:
         self.breakpoint = Breakpoint(options, gate, rows, keeper)
 
         loop.listeners += (self.window, autograd, optimizers, self.batches, self.readouts, self.detector)
+        loop.listeners.append(CudaGraphs(gate, values, backlog))
         meetings.subscribers += (keeper.hear, self.detector.hear)
         use_twins(gate, observer, writer, sites, values, marks, autograd)
         gate.mode.handler = observer.handle

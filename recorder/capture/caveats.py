@@ -32,6 +32,12 @@ class Caveats:
     def another_thread(self) -> None:
         self.gap("a backward pass ran on another thread, and only the thread that started the recording is seen")
 
+    def unseen_backward(self) -> None:
+        self.gap("a backward pass was started past the recorder's hooks, so its ops lack their forward lines")
+
+    def cuda_graph(self) -> None:
+        self.gap("a CUDA graph was captured or replayed, and the ops in it are not recorded")
+
     def unmeasured(self, error: Exception) -> None:
         reason = _reason(error)
         self.gap(f"a tensor could not be measured in step {self._rows.step} ({reason})", once_for=reason)

@@ -61,7 +61,7 @@ class Window(Listener):
     def after_update(self, optimizer: Optimizer) -> None:
         self._stepper.steps.after_update()
 
-    def after_skip(self) -> None:
+    def after_skip(self, *, is_scaled: bool) -> None:
         self._stepper.steps.after_update()
 
     def update_is_over(self) -> None:

@@ -26,14 +26,15 @@ class WhenImported(MetaPathFinder):
         spec = PathFinder.find_spec(name, path, target) if name == self._name else None
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
-        spec.loader = _Loader(name, spec.loader.path, self._action)
+        waiting = [each._action for each in sys.meta_path if isinstance(each, WhenImported) and each._name == name]
+        spec.loader = _Loader(name, spec.loader.path, waiting)  # Python asks no other finder
         return spec
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, action: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, path: str, actions: list[Callable[[ModuleType], None]]) -> None:
         super().__init__(name, path)
-        self._actions = [action]
+        self._actions = actions
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)

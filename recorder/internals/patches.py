@@ -1,5 +1,6 @@
 """Replaces attributes of torch's classes and modules, and puts them back."""
 
+from collections.abc import Iterator
 from typing import Any
 
 _INHERITED = object()
@@ -24,3 +25,10 @@ class Patches:
             if vars(owner).get(name) is replacement:  # unless another patch has wrapped this one
                 delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
             self._made.pop()
+
+
+def with_subclasses(base: type) -> Iterator[type]:
+    yield base
+    subclasses: list[type] = base.__subclasses__()
+    for subclass in subclasses:
+        yield from with_subclasses(subclass)

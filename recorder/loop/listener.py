@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from recorder.internals.private import Unobserved
+from recorder.loop.frameworks.framework import Framework
 from recorder.rules.harm import How
 
 
@@ -72,7 +73,17 @@ class Listener:
     def after_loading(self, batch: LoadedBatch | None, contents: object) -> None:
         """`batch` is None if the loader had no more, or raised."""
 
-    def loss_scaled(self, scaler: Any, loss: Any) -> None: ...
+    def framework_called(self, framework: Framework) -> None:
+        """For a backward pass or an update."""
+
+    def loss_scaled(self, scaler: Any, loss: Any) -> None:
+        """`loss` is None where only the gradients are at hand, as in a pipeline."""
+
+    def loss_released(self, loss: torch.Tensor) -> None:
+        """Its elements are about to be freed, so the backward pass will not show them."""
+
+    def scale_used(self, scale: float, *, is_skipped: bool) -> None:
+        """By a framework's update, which has ended. No op shows that, as one does for `GradScaler`."""
 
     def before_backward(self, backward: Backward) -> None: ...
 
@@ -94,11 +105,18 @@ class Listener:
 
     def after_update(self, optimizer: Optimizer) -> None: ...
 
-    def after_skip(self) -> None:
-        """A gradient scaler has left the optimizer out."""
+    def after_skip(self, *, is_scaled: bool) -> None:
+        """The optimizer was left out, since the gradients are not finite. A framework does so with no scale too."""
 
     def update_is_over(self) -> None:
-        """Every listener has heard of an update, or a scaler has updated its scale."""
+        """Every listener has heard of an update, or a scaler has updated its scale, and no backward pass is running."""
+
+    def before_capture(self) -> None:
+        """Of a CUDA graph. No other event comes until `after_capture`."""
+
+    def after_capture(self) -> None: ...
+
+    def before_graph_replay(self) -> None: ...
 
     def read_out(self, readout: Readout) -> None: ...
 

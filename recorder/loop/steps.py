@@ -7,6 +7,8 @@ from types import FrameType
 import torch
 from torch.optim import Optimizer
 
+from recorder.loop.frameworks.deepspeed import trained_by_engines
+from recorder.loop.frameworks.megatron import main_parameter
 from recorder.stacks.modules import running_modules
 
 _SEEN = "__nananalyze_seen__"
@@ -16,9 +18,9 @@ _LONGEST_STEP = 1 << 16  # in ops, where nothing else ends one
 class Steps:
     """Without explicit steps, an update only makes the end due, so that `scaler.update()` and the like stay with it."""
 
-    def __init__(self, end_step: Callable[[], None], in_backward: Callable[[], bool]) -> None:
+    def __init__(self, end_step: Callable[[], None], is_busy: Callable[[], bool]) -> None:
         self._end_step = end_step
-        self._in_backward = in_backward
+        self._is_busy = is_busy
         self._explicit = False
         self._first_module: int | None = None
         self._looked_for_optimizer = False
@@ -48,7 +50,7 @@ class Steps:
 
     def end_if_due(self) -> None:
         is_updating = self._awaits_forward and not torch.is_grad_enabled()
-        if self.end_is_due and not is_updating and not self._in_backward():
+        if self.end_is_due and not is_updating and not self._is_busy():
             self._end_step()
 
     def before_work(self) -> None:
@@ -88,7 +90,7 @@ class Steps:
         self.before_outermost_module(variables["self"])
 
     def before_outermost_module(self, module: torch.nn.Module) -> None:
-        if (id(module) == self._first_module or self._is_overlong) and not self._in_backward():
+        if (id(module) == self._first_module or self._is_overlong) and not self._is_busy():
             if self._finds_optimizer(module.parameters()):  # micro-batches before the first update
                 return
             self._end_step()
@@ -99,12 +101,14 @@ class Steps:
         """Looks once for a live optimizer that trains one of them, and leaves the steps to it."""
         if not self._looked_for_optimizer:
             self._looked_for_optimizer = True
-            self.counts_module_calls = _optimized().isdisjoint(id(each) for each in parameters if each.requires_grad)
+            trained = [each for each in parameters if each.requires_grad]
+            self.counts_module_calls = _optimized().isdisjoint(map(id, [*trained, *map(main_parameter, trained)]))
         return not self.counts_module_calls
 
 
 def _optimized() -> set[int]:
     """The ids of the parameters of all live optimizers."""
-    optimizers = (item for item in gc.get_objects() if issubclass(type(item), Optimizer))
+    objects = gc.get_objects()
+    optimizers = (item for item in objects if issubclass(type(item), Optimizer))
     groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
-    return {id(parameter) for group in groups for parameter in group["params"]}
+    return {*(id(each) for group in groups for each in group["params"]), *map(id, trained_by_engines(objects))}

@@ -24,6 +24,7 @@ class Updates:
     _listeners: list[Listener]
     _is_ours: Callable[[], bool]
     _scalers: Scalers
+    _end_update: Callable[[], None]
 
     def install(self) -> None:
         add_step_hooks(self._before_step, self._after_step)
@@ -77,8 +78,7 @@ class Updates:
         if self._is_outermost_step():
             for listener in self._listeners:
                 listener.after_update(optimizer)
-            for listener in self._listeners:
-                listener.update_is_over()
+            self._end_update()
 
 
 def running_steps() -> int:

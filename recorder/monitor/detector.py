@@ -10,6 +10,7 @@ from recorder.capture.steps.marks import Marks, Suspect
 from recorder.capture.trails.meetings import Meetings, Met
 from recorder.loop.listener import Listener
 from recorder.loop.loop import Loop
+from recorder.loop.scalers import is_stuck
 from recorder.monitor.harm import Counts, Harm
 from recorder.options import Options
 from recorder.rules import harm as rules
@@ -86,7 +87,7 @@ class HarmDetector(Listener):
             gradients = [suspect for suspect in self._marks.suspects if suspect.role is Role.GRADIENT]
             if not self._scalers.scaled_this_step:
                 self._find(loose, gradients)
-            elif loose.kind != "large" and any(rules.scaler_is_stuck(each.get_scale()) for each in self._scalers.seen):
+            elif loose.kind != "large" and any(map(is_stuck, self._scalers.seen)):
                 self._find(Harm(loose.step, loose.role, loose.name, "stuck"), gradients)
 
     def hear(self, met: Met) -> None:

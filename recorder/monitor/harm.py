@@ -24,7 +24,7 @@ class Harm:
     step: int
     role: str  # loss, gradient, parameter, state or buffer
     name: str
-    kind: str  # nan, inf, large, or stuck for a gradient that overflows at every loss scale
+    kind: str  # nan, inf, large; stuck for a gradient that overflows at every loss scale, refused if a framework saw it
     rank: int | None = None
     is_lasting: bool = False  # written where `watch` keeps no copy
     is_doubtful: bool = False  # `watch` saw only the numbers, and their past may excuse them
@@ -37,7 +37,8 @@ class Harm:
         }.get(self.role, f"the {self.role} `{self.name}`")
         predicate = {
             "large": "is over the limit given as `above`",
-            "stuck": "stays non-finite however far GradScaler lowers its scale",
+            "stuck": "stays non-finite however far the loss scale is lowered",
+            "refused": "is not finite, so the framework has left the update out",
         }.get(self.kind, f"{'is' if self.role == 'loss' else 'holds'} {self.kind}")
         return f"{subject} {predicate}" + ("" if self.rank is None else f" on rank {self.rank}")
 

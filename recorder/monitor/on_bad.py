@@ -77,7 +77,7 @@ class OnBad(Listener):
             self._gate.safely(self._judge.look)
             self._answer()
 
-    def after_skip(self) -> None:
+    def after_skip(self, *, is_scaled: bool) -> None:
         if self._judge.is_judging and not self._steps.is_explicit:
             self.conclude()
             self._replace_ruined_buffers()

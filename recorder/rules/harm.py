@@ -7,6 +7,7 @@ from recorder.rules.standing import Origin, Standing
 from recorder.tracefile.schema import Role
 
 _LOWEST_LOSS_SCALE = 1e-4  # thirty skips in a row below GradScaler's default
+_MOST_FRUITLESS_SKIPS = 30
 LOSS = "loss"  # the name of a result that is returned alone, or under this key
 
 
@@ -36,9 +37,12 @@ def result_may_be_loss(name: str, *, ran_backward: bool) -> bool:
     return name == LOSS or not ran_backward
 
 
-def scaler_is_stuck(scale: float) -> bool:
-    """Whether a scaler that has just skipped an update is past recovering, whatever the cause."""
-    return scale < _LOWEST_LOSS_SCALE
+def scaler_is_stuck(scale: float, fruitless_skips: int = 0) -> bool:
+    """Whether a scaler that has just skipped an update is past recovering, whatever the cause.
+
+    A framework's scale has a floor, so what counts there is the skips in a row that did not lower it.
+    """
+    return scale < _LOWEST_LOSS_SCALE or fruitless_skips >= _MOST_FRUITLESS_SKIPS
 
 
 def lower_scale_is_left(scale: float) -> bool:

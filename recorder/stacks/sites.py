@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
+from recorder.internals.private import leave_frame_to_python
 from recorder.stacks.frames import locals_of
 from recorder.stacks.graphs import RERUNS, traced_lines
 from recorder.stacks.sources import Sources, origin_of, within_torch
@@ -19,6 +22,21 @@ _SCALES_LOSS = ("scale", "apply_scale", "_lazy_init_scale_growth_tracker")
 
 # The recorder's own wrappers, whose frames tell which phase the frames inside them are in.
 PHASE_MARKERS: dict[CodeType, Phase] = {}
+
+
+@leave_frame_to_python
+def as_part_of_update(call: Callable[[], Any]) -> Any:
+    return call()
+
+
+@leave_frame_to_python
+def as_scaling_of_loss(call: Callable[[], Any]) -> Any:
+    """For a framework's call, which may run the backward pass too."""
+    return call()
+
+
+PHASE_MARKERS[as_part_of_update.__code__] = Phase.OPTIMIZER
+PHASE_MARKERS[as_scaling_of_loss.__code__] = Phase.FORWARD
 
 
 class Site:
@@ -39,9 +57,10 @@ class Site:
         self.codes = [frame.f_code for frame in frames]  # their ids are the site's key, so they must stay alive
         self.stack_id = stack_id
         self.is_formatting = _FORMAT in self.codes[:1]
-        self.phase = int(phase_of(self.codes))
-        scales = any(_is_scaler(code) and code.co_name in _SCALES_LOSS for code in self.codes)
-        self.flags = int(OpFlag.SCALES_LOSS) if scales else 0
+        # No frame speaks for a backward pass that began unseen, or that runs on a device's thread.
+        in_pass = torch._C._current_graph_task_id() != -1
+        self.phase = int(next(_phases(self.codes), Phase.BACKWARD if in_pass else Phase.FORWARD))
+        self.flags = int(OpFlag.SCALES_LOSS) if _scales_loss(self.codes) else 0
         self.flags |= int(OpFlag.RERUN) if not RERUNS.isdisjoint(self.codes) else 0
         engine = (depth for depth, code in enumerate(self.codes) if PHASE_MARKERS.get(code) is Phase.BACKWARD)
         inner = frames[: next(engine, len(frames))]
@@ -58,6 +77,12 @@ def _is_the_programs(frame: FrameType) -> bool:
 
 def _is_scaler(code: CodeType) -> bool:
     return within_torch(code.co_filename).endswith("grad_scaler.py")
+
+
+def _scales_loss(codes: list[CodeType]) -> bool:
+    marker = next((code for code in codes if code in PHASE_MARKERS), None)
+    is_marked = marker is not None and marker.co_name == as_scaling_of_loss.__name__  # or stands in for it
+    return is_marked or any(_is_scaler(code) and code.co_name in _SCALES_LOSS for code in codes)
 
 
 def phase_of(codes: list[CodeType]) -> Phase:
@@ -101,7 +126,7 @@ def _is_building(module: object, owners: list[object], frames: list[FrameType]) 
 
 
 class Sites:
-    def __init__(self, sources: Sources, on_new_stack: Callable[[list[CodeType]], None]) -> None:
+    def __init__(self, sources: Sources, *on_new_stack: Callable[[list[CodeType]], None]) -> None:
         self._sources = sources
         self._on_new_stack = on_new_stack
         self._sites: dict[tuple[int, ...], Site] = {}
@@ -120,7 +145,8 @@ class Sites:
             self._sites.clear()
         stack_id = self._sources.stack_id_of(frames)
         site = self._sites[key] = Site(frames, stack_id)
-        self._on_new_stack(site.codes)
+        for tell in self._on_new_stack:
+            tell(site.codes)
         return site
 
 

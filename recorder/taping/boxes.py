@@ -25,7 +25,9 @@ from recorder.internals.functions import present_apply
 from recorder.internals.late_import import WhenImported
 from recorder.internals.patches import Patches
 from recorder.internals.private import leave_frame_to_python, never_compiled
+from recorder.loop import engine
 from recorder.stacks.modules import is_built
+from recorder.taping.frameworks import hide_when_imported
 from recorder.taping.models import variables_of
 from recorder.taping.taper import Opening, Taper
 
@@ -39,7 +41,8 @@ class Boxes:
         self._before_replayed_call = before_replayed_call
         self._patches = Patches()
         self._compiled: list[weakref.ref[Any]] = []
-        self._dynamo = WhenImported("torch._dynamo.eval_frame", self._box_compiled_functions)
+        dynamo = WhenImported("torch._dynamo.eval_frame", self._box_compiled_functions)
+        self._imports = [dynamo, *hide_when_imported(self._hide)]
         self._is_installed = False
 
     def install(self) -> None:
@@ -52,7 +55,8 @@ class Boxes:
         for owner in (Module, Optimizer):
             patch(owner, "zero_grad", self._on_gradients(owner.zero_grad))
         patch(GradScaler, "_unscale_grads_", self._on_gradients(GradScaler._unscale_grads_))
-        patch(GradScaler, "update", self._hidden(GradScaler.update))
+        self._hide(GradScaler, "update")
+        patch(engine, "run_directly", self._boxed(engine.run_directly, lambda args: ()))
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             clip = self._clipping(getattr(torch.nn.utils, name))
             for owner_module in (torch.nn.utils, torch.nn.utils.clip_grad):
@@ -60,11 +64,13 @@ class Boxes:
         for module_name, name in _TRANSFORMS:
             module = import_module(module_name)
             patch(module, name, self._boxed(getattr(module, name), lambda args: _modules_reached(args[0], ())))
-        self._dynamo.install()
+        for each in self._imports:
+            each.install()
 
     def remove(self) -> None:
         self._is_installed = False
-        self._dynamo.remove()
+        for each in self._imports:
+            each.remove()
         self._patches.undo()
         while self._compiled:
             if cell := _cell_of(self._compiled.pop()()):
@@ -112,6 +118,10 @@ class Boxes:
             return func(*args) if is_dynamo_compiling() else tape(args)
 
         return loose
+
+    def _hide(self, owner: Any, name: str) -> None:
+        if name in vars(owner):
+            self._patches.apply(owner, name, self._hidden(vars(owner)[name]))
 
     def _hidden(self, func: Callable[..., Any]) -> Callable[..., Any]:
         taper = self._taper

@@ -101,12 +101,16 @@ class Inquest:
     def examine_skips(self, step: int, scaling: Scaling, harm: Harm | None) -> None:
         """Call when a scaler is stuck, or has skipped every update up to the end."""
         first, self._first_skip = self._first_skip, None
+        refusal = None
         if first is not None and first.step >= self._replays.last_step and not self._has_recorded_skip:
-            self._record(first)
+            refusal = self._record(first).refusal
         if self._has_recorded_skip:
             self._replays.note_scaling(step, scaling)
         elif harm is not None and not self._is_ruined:
             self._note_unreproduced(harm, explanations.stuck(harm))
+        elif first is not None and refusal is not None and not self._is_ruined:
+            skips = f"the gradient scaler skipped step {first.step} and every later one"
+            self._caveats.gap(f"{skips}, and it could not be replayed: {refusal}; {_how_to_record(first.step)}")
         self._is_ruined = self._is_ruined or harm is not None
 
     def _end_skips(self, survey: Survey) -> None:

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from recorder.internals.private import Unobserved, never_compiled
 from recorder.loop.listener import Backward, Listener, LoadedBatch, Readout
 from recorder.loop.loop import Loop
+from recorder.loop.scalers import is_stuck
 from recorder.loop.steps import Steps
 from recorder.monitor.harm import Counts, Harm
 from recorder.monitor.holding import parameters_of
-from recorder.rules.harm import scaler_is_stuck
 from recorder.rules.spikes import Spikes
 from recorder.session import Session
 from recorder.stacks.variables import variable_name
@@ -52,7 +52,7 @@ class Lookout(Listener):
         self._session, self._loop, self._inquest, self._history = session, loop, inquest, history
         self._end_replayed_step = end_replayed_step
         self._above = session.options.above or math.inf
-        self.steps = Steps(self.finish_step, lambda: loop.backward_depth > 0)
+        self.steps = Steps(self.finish_step, loop.is_busy)
         self._reel = Reel(session.gate, session.options.tensor_budget, session.modules.meet)
         self.taper = Taper(
             session.gate,
@@ -86,7 +86,12 @@ class Lookout(Listener):
     conclude = look
 
     def check(
-        self, update: Update | None = None, *, is_skipped: bool = False, error: BaseException | None = None
+        self,
+        update: Update | None = None,
+        *,
+        is_skipped: bool = False,
+        is_refused: bool = False,
+        error: BaseException | None = None,
     ) -> None:
         if self._is_checking or not self.is_judging:
             return
@@ -97,9 +102,10 @@ class Lookout(Listener):
                 if tape.has_backward and tape.gradients is None and update is None:
                     start_gradients(tape, tape.leaves())
                 is_scaled = self._loop.scalers.update_will_follow or is_skipped
-                found = survey(
-                    self.step, tape, update, self._names_of, self._above, is_skipped=is_scaled and not update
-                )
+                drops_gradients = (is_scaled and not update) or is_refused
+                found = survey(self.step, tape, update, self._names_of, self._above, is_skipped=drops_gradients)
+                if is_refused:
+                    found.harm = found.harm or Harm(self.step, "gradient", "", "refused")
                 found.error, found.scaling = error, partial(self._scaling, update is None) if is_scaled else None
                 self._judge(found)
         except Exception as fault:
@@ -147,8 +153,19 @@ class Lookout(Listener):
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         with Unobserved():
-            self._reel.tape.undo.keep(tensors_in(scaler._scale))  # a skip lowers it before the tape is checked
+            self._reel.tape.undo.keep(
+                tensors_in(getattr(scaler, "_scale", None))
+            )  # a skip lowers it before the tape is checked
         self.taper.note(self._session.loop.scalers.after_scale, (scaler, loss), sys._getframe())
+
+    def loss_released(self, loss: torch.Tensor) -> None:
+        self.taper.note(self._session.loop.scalers.before_release, (loss,), sys._getframe())
+
+    def before_graph_replay(self) -> None:
+        """Inside a module or a backward pass it is a part of the model, and the checks see what it makes."""
+        self._reel.tape.replays_graph = True
+        if not self.taper.is_in_box and not self._loop.backward_depth:
+            self._session.gate.safely(self._session.gate.caveats.cuda_graph)
 
     def before_backward(self, backward: Backward) -> None:
         if not backward.is_nested:
@@ -189,7 +206,7 @@ class Lookout(Listener):
             self._check_skip()
         else:
             self._skips_in_a_row = 0
-            self.check(Update(optimizer, gradient_scale))
+            self.check(Update(optimizer, gradient_scale, self._loop.in_framework_update))
         self.has_updated, self._counters = True, counters_of(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -197,8 +214,12 @@ class Lookout(Listener):
         self.steps.after_update()
         self.taper.resume()
 
-    def after_skip(self) -> None:
-        self._check_skip()
+    def after_skip(self, *, is_scaled: bool) -> None:
+        if is_scaled:
+            self._check_skip()
+        else:
+            self.check(is_refused=True)
+            self.has_updated = True
         self.steps.after_update()
 
     def before_loading(self, in_workers: bool) -> None:
@@ -247,9 +268,9 @@ class Lookout(Listener):
         self.check(is_skipped=True)
         self.has_updated = True
         with Unobserved():
-            if scaler_is_stuck((scaling := self._scaling(True)).scale):
+            if any(map(is_stuck, self._loop.scalers.seen)):
                 self.harm = self.harm or Harm(self.step, "gradient", "", "stuck")
-                self._inquest.examine_skips(self.step, scaling, self.harm)
+                self._inquest.examine_skips(self.step, self._scaling(True), self.harm)
 
     def _weights(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
         return [(self._name_of(parameter), parameter) for parameter in parameters_of(optimizer)]

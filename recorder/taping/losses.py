@@ -17,7 +17,10 @@ class Losses(Listener):
         self._is_scaled = False
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
-        self._is_scaled = True
+        self._is_scaled = self._is_scaled or loss is not None
+        self._report([loss], is_trained=True)
+
+    def loss_released(self, loss: torch.Tensor) -> None:
         self._report([loss], is_trained=True)
 
     def before_backward(self, backward: Backward) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from recorder.internals.private import is_tracing, never_compiled
+from recorder.loop.graphs import is_capturing
 
 _C: Any = torch._C
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], FrameType], Any]
@@ -56,6 +57,4 @@ def _push(modes: list[Any]) -> None:
 
 def is_staged() -> bool:
     """Whether calls are being traced, transformed or captured, so that their tensors are not the run's own."""
-    if is_tracing() or _C._is_tracing() or _C._are_functorch_transforms_active():
-        return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_tracing() or _C._is_tracing() or _C._are_functorch_transforms_active() or is_capturing()

@@ -13,8 +13,11 @@ from torch.nn import Module, Parameter
 
 from recorder.capture.fastpath.twins import still_hold
 from recorder.internals.generators import GENERATORS
+from recorder.internals.tensors import memory_of
+from recorder.loop.frameworks.megatron import main_gradient
 from recorder.stacks.modules import is_built
 from recorder.stacks.sources import origin_of
+from recorder.taping.frameworks import why_unreplayable
 
 _TORCHS_OWN = frozenset(vars(Module()))
 _CHANGEABLE = (torch.Tensor, list, dict, *GENERATORS)
@@ -40,6 +43,8 @@ class Model:
             each for part in parts if not isinstance(part._buffers, dict) for each in part.buffers()
         ]
         self.talks_to_ranks = any(map(_talks_to_ranks, [*parts, *self.parameters]))
+        self.refusal = next(filter(None, map(why_unreplayable, self.parameters)), None)
+        self.gradient_buffers = {memory_of(each) for each in map(main_gradient, self.parameters) if each is not None}
         # `functional_call` puts other tensors in the place of the parameters.
         self.lent = lent = [
             part._parameters for part in parts if not all(map(_is_parameter, part._parameters.values()))

@@ -56,6 +56,7 @@ class Nature:
         # The recorder sees these two through its patches on the tensor's class.
         self.replayed: Callable[..., Any] = partial(_call_method, name) if name in ("numpy", "tolist") else func
         self.replayed = _set_item if self.sets_item else copy.deepcopy if self.deep_copies else self.replayed
+        self.replayed = _set_data if self.sets == "data" else self.replayed
 
 
 def _call_method(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +66,12 @@ def _call_method(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> 
 def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
     """Returns the tensor, which may have a graph now."""
     tensor[index] = value
+    return tensor
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor, which keeps its graph but has other memory now."""
+    tensor.data = data
     return tensor
 
 

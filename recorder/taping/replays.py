@@ -68,7 +68,7 @@ class Replays(Listener):
         self._replay.news.append(news)
 
     def record(self, survey: Survey, *, is_on_all_ranks: bool, stays_compiled: bool = False) -> Replay:
-        if reason := _why_not(survey.tape, is_on_all_ranks):
+        if reason := _why_not(survey, is_on_all_ranks):
             return Replay(refusal=reason)
         scaling = survey.scaling() if survey.scaling else None
         return self._run(partial(self._record_tape, survey, scaling, is_on_all_ranks), stays_compiled)
@@ -145,7 +145,7 @@ class Replays(Listener):
         def perform() -> None:
             for position in player.play():
                 if tape.gradients is not None and position == tape.gradients.position:
-                    norms.extend(player.gradient_norms(tape.gradients.leaves))
+                    norms.extend(player.gradient_norms(tape.leaves() if survey.is_on_copies else tape.gradients.leaves))
             for table, key, memory in stored:
                 if isinstance(twin := table.get(key), torch.Tensor):
                     player.share_past(twin, memory)
@@ -175,9 +175,9 @@ class Replays(Listener):
 
     def _add_ending(self, survey: Survey, scaling: Scaling | None, shield: Shield, player: Player) -> None:
         session = self._session
-        if survey.update is not None and not player.reached_update:
+        if survey.update is not None and not (player.reached_update or survey.is_on_copies):
             shield.keep(survey.update.optimizer)
-            session.loop.before_update(*survey.update)
+            session.loop.before_update(survey.update.optimizer, survey.update.gradient_scale)
         if scaling is not None:
             session.rows.add_scaler_note(scaling.scale, skipped=scaling.is_skipped)
         if survey.error is not None:
@@ -199,7 +199,12 @@ class Replays(Listener):
                 is_faithful = is_faithful and probe.why not in _COMPARED
             elif math.isfinite(probe.number):
                 is_faithful = False
-        if survey.tape.gradients is not None and math.isfinite(sum(norms)) != survey.are_gradients_finite:
+        is_partial = survey.is_on_copies and survey.are_gradients_finite  # they may be those of one group
+        if (
+            survey.tape.gradients is not None
+            and not is_partial
+            and math.isfinite(sum(norms)) != survey.are_gradients_finite
+        ):
             is_faithful = is_faithful and not (is_alone or survey.are_gradients_finite)
         return is_faithful and (survey.harm is None or replay.harm is not None or not is_alone)
 
@@ -228,7 +233,14 @@ class Replays(Listener):
             self._recording(step, perform, lambda: self._replay.harm is not None)
 
 
-def _why_not(tape: Tape, is_on_all_ranks: bool) -> str | None:
+def _why_not(survey: Survey, is_on_all_ranks: bool) -> str | None:
+    tape = survey.tape
+    if refusal := next(filter(None, (model.refusal for model in tape.models.values())), None):
+        return refusal
+    if tape.replays_graph:
+        return "it replays a CUDA graph, whose writes could not be put back"
+    if survey.is_on_copies and not tape.has_backward:
+        return "the framework had already updated another group of parameters"
     if tape.talks_to_ranks and not is_on_all_ranks:
         return "its model talks to other ranks, so one rank cannot run it alone"
     if (

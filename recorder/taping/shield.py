@@ -1,6 +1,6 @@
 """Keeps a replay from changing the live run: whatever it is about to change is kept first, and put back at its end."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from enum import Enum
@@ -17,6 +17,7 @@ from recorder.internals.generators import GENERATORS, keep_generator, keep_globa
 from recorder.internals.operators import Operator
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import is_trained_leaf, memory_of
+from recorder.loop.frameworks.deepspeed import is_deepspeeds
 from recorder.monitor.copies import Copies
 from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import is_built
@@ -81,6 +82,8 @@ class Shield:
                 hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
             for table in filter(None, hooks):
                 self.keep(table)
+                for key in [key for key, hook in table.items() if is_deepspeeds(hook)]:
+                    del table[key]  # it would put the replay's gradient into ZeRO's buckets
 
     def keep(self, item: object, depth: int = 0) -> None:
         """A live object that the replay is about to use, and what it holds."""
@@ -213,6 +216,9 @@ def refill_table(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
         del table[key]
     for key, item in contents.items():
         table[key] = item
+    if isinstance(table, OrderedDict) and list(table) != list(contents):  # hooks run in this order
+        for key in contents:
+            table.move_to_end(key)
 
 
 def _is_leaf(tensor: torch.Tensor) -> bool:

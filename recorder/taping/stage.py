@@ -17,6 +17,7 @@ from recorder.internals.patches import Patches
 from recorder.internals.signals import ENDING_SIGNALS
 from recorder.loop.loop import Loop
 from recorder.stacks import stand_ins
+from recorder.taping.frameworks import bypass_deepspeed
 from recorder.taping.shield import Refused, Shield
 
 Result = TypeVar("Result")
@@ -34,9 +35,11 @@ class Stage:
         self.stays_compiled = stays_compiled
         done, outcome = _thread.allocate_lock(), list[Any]()
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        in_backward = torch._C._current_graph_task_id() != -1
 
         def perform() -> None:
             try:
+                torch._C._set_multithreading_enabled(not in_backward)  # the device's thread may be the one that waits
                 outcome[:] = self._perform(work, stream), None
             except BaseException as error:
                 outcome[:] = None, error
@@ -118,6 +121,7 @@ class Stage:
             patches = Patches()
             stack.callback(patches.undo)
             patches.apply(DistributedDataParallel, "forward", _forward_alone)
+            bypass_deepspeed(patches)
             patches.apply(logging.Logger, "handle", self._muted(logging.Logger.handle))
             torch._C._set_graph_executor_optimize(False)  # on this thread, or TorchScript would count the run
             return work()

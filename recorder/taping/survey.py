@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from recorder.internals.tensors import memory_of
 from recorder.monitor.harm import Harm
 from recorder.monitor.holding import parameters_of
 from recorder.taping.places import Place
@@ -26,6 +27,7 @@ NamesOf = Callable[[list[torch.Tensor]], list[str]]
 class Update(NamedTuple):
     optimizer: Optimizer
     gradient_scale: float
+    is_on_copies: bool = False  # a framework's, of the weights and the gradients, which a replay does not make
 
 
 class Scaling(NamedTuple):
@@ -52,6 +54,10 @@ class Survey:
         losses = [probe for probe in self.tape.probes if probe.why is Why.LOSS]
         trained = [probe for probe in losses if probe.is_trained] or losses
         return sum(probe.number for probe in trained) if trained else None
+
+    @property
+    def is_on_copies(self) -> bool:
+        return self.update is not None and self.update.is_on_copies
 
     @property
     def total_norm(self) -> float:
@@ -119,8 +125,9 @@ def _lasting(tape: Tape) -> Iterator[tuple[torch.Tensor, Why, Place | str, objec
         for table, key, tensor in model.stored():
             if has_numbers(tensor) and not tensor.requires_grad:
                 yield tensor, Why.STORED, key, Member(table, key)
+    gradients = {memory for model in tape.models.values() for memory in model.gradient_buffers}  # the update's affair
     for tensor, place, is_replayed in tape.written.values():
-        if has_numbers(tensor):
+        if has_numbers(tensor) and not (gradients and memory_of(tensor) in gradients):
             yield tensor, Why.STORED if is_replayed else Why.LOST, place, tensor
     for slot in tape.slots.values():
         if (

@@ -116,6 +116,7 @@ class Tape:
         self.earlier: Tape | None = None  # whose graphs a backward pass on this one may go through
         self.has_work = self.has_graph = self.has_backward = self.awaits_backward = False
         self.is_continuation = False  # of one that had reached its bound
+        self.replays_graph = False  # of CUDA's
         self.evaluations = 0
 
     @property

@@ -14,6 +14,7 @@ from recorder.capture.gate import Gate
 from recorder.internals.generators import keep_torch_generators
 from recorder.internals.private import never_compiled
 from recorder.internals.tensors import is_trained_leaf, node_of
+from recorder.loop.frameworks.deepspeed import is_deepspeeds
 from recorder.loop.steps import Steps
 from recorder.loop.updates import running_steps
 from recorder.stacks.bytecode import is_raise
@@ -242,7 +243,8 @@ class Taper:
                 self._safely(self._finish, nature, *begun, [], error)
             raise
         if tape is self.reel.tape:
-            self._safely(self._finish, nature, *begun, tensors_in(args[0] if nature.sets_item else result), None)
+            renews_self = nature.sets_item or (nature.sets == "data" and node_of(args[0]) is not None)
+            self._safely(self._finish, nature, *begun, tensors_in(args[0] if renews_self else result), None)
             if nature.sets == "requires_grad" and is_trained_leaf(args[0]):
                 self.reel.release(args[:1])
         return result
@@ -265,7 +267,9 @@ class Taper:
         if nature.is_collective:  # what other ranks have sent cannot be made again
             self.reel.release(tensors_in((args, kwargs)))
             return None
-        if (nature.hooks and node_of(args[0]) is None) or (nature.sets == "grad" and not self.reel.tape.has_backward):
+        if nature.hooks and (node_of(args[0]) is None or any(map(is_deepspeeds, args[1:]))):
+            return None
+        if nature.sets == "grad" and not self.reel.tape.has_backward:
             return None
         place, frame = self._arrive(nature, frame)
         targets = _targets(nature, args, kwargs)

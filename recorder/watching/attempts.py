@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from recorder.loop.frameworks.framework import Framework
 from recorder.loop.listener import Backward, Listener
-from recorder.loop.scalers import Scalers
+from recorder.loop.scalers import Scaler, Scalers, is_stuck
 from recorder.monitor.detector import HarmDetector
 from recorder.monitor.harm import Harm
 from recorder.monitor.holding import parameters_of
 from recorder.monitor.monitor import Monitor
-from recorder.rules.harm import scaler_is_stuck
 from recorder.watching.checks import Checks
 from recorder.watching.clues import Clues
 from recorder.watching.state import Snapshot, State, keep_scaler, keep_settings
@@ -35,6 +35,7 @@ class Attempt:
     reached_update: bool = False
     wrote: bool = False
     held: bool = False
+    ends_in_graph: bool = False  # a CUDA graph, in which an update would be neither seen nor held
     clues: set[str] = field(default_factory=set)  # of a call with no backward pass
     reads: list[str] = field(default_factory=list)  # the lines that read an inf or a nan
     # What the rules make of a run that is recorded:
@@ -76,7 +77,7 @@ class AttemptRunner(Listener):
             self._attempt = None
             self._hold.end()
             self._clues.stop()
-            attempt.wrote = attempt.wrote or has_written()
+            attempt.wrote = attempt.wrote or has_written() or attempt.ends_in_graph
         self._gate.safely(self._check_end, attempt)
         attempt.ruin = self._votes.poll(attempt.ruin or self._found, last=True)
         attempt.harm = _surest(attempt.harm, self._own_if_alone(), attempt.ruin)
@@ -100,10 +101,30 @@ class AttemptRunner(Listener):
             if backward.accumulates and not self._scalers.scaled_this_step:
                 self._see_losses(self._attempt, backward.roots, is_scaled=self._is_scaled())
 
+    def after_backward(self, backward: Backward) -> None:
+        if self._attempt is not None:
+            self._attempt.ends_in_graph = False  # it was a part of the model
+
+    def before_graph_replay(self) -> None:
+        if self._attempt is not None:
+            self._attempt.ends_in_graph = True
+
+    def framework_called(self, framework: Framework) -> None:
+        if self._attempt is not None:
+            self._adopt_scaler(self._attempt, framework)
+
+    def loss_released(self, loss: torch.Tensor) -> None:
+        if (attempt := self._attempt) is not None:
+            self._gate.safely(lambda: self._see_losses(attempt, [loss.clone()], is_scaled=False))
+
+    def after_skip(self, *, is_scaled: bool) -> None:
+        if self._attempt is not None and not is_scaled:
+            self._gate.safely(self._check_losses, self._attempt)
+            self._note(Harm(self._checks.step, "gradient", "", "refused"))
+
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if (attempt := self._attempt) is not None:
-            if self._state.adopt(scaler):
-                attempt.before.restores.append(keep_scaler(scaler))
+            self._adopt_scaler(attempt, scaler)
             self._see_losses(attempt, loss if isinstance(loss, list | tuple) else [loss], is_scaled=False)
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
@@ -125,6 +146,10 @@ class AttemptRunner(Listener):
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._hold.end()
+
+    def _adopt_scaler(self, attempt: Attempt, scaler: Scaler) -> None:
+        if self._state.adopt(scaler):
+            attempt.before.restores.append(keep_scaler(scaler))
 
     def _own_if_alone(self) -> Harm | None:
         return self._found if self._monitor.sink.rank.world_size == 1 else None
@@ -195,7 +220,7 @@ class AttemptRunner(Listener):
         if not self._is_scaled():
             attempt.norms, harm = self._checks.gradients(parameters, 1.0)
             self._note(harm)
-        elif any(scaler_is_stuck(scaler.get_scale()) for scaler in self._state.scalers):
+        elif any(map(is_stuck, self._state.scalers)):
             _, harm = self._checks.gradients(parameters, math.inf)
             self._note(Harm(self._checks.step, "gradient", harm.name if harm else "", "stuck"))
 

@@ -28,6 +28,11 @@ def after_update(harm: Harm) -> Unreproduced:
     return Unreproduced("update", f"{harm.describe()}, but {reason}; {_how_to_record(harm.step)}")
 
 
+def in_graph(harm: Harm) -> Unreproduced:
+    reason = "the step replays a CUDA graph, which shows no ops and may hold an update"
+    return Unreproduced("not-replayed", f"{harm.describe()}, but {reason}; run it without the graph to see the line")
+
+
 def earlier(harm: Harm) -> Unreproduced:
     reason = f"{harm.describe()}, and no update of step {harm.step} wrote that: it was healthy after the last call"
     return Unreproduced("earlier-step", f"{reason}; a Recorder with `keep_last` also sees what runs between steps")

@@ -40,6 +40,8 @@ class Inquiry:
         if not call.was_recorded:
             if self._doubts >= _MAX_DOUBTS or not self.monitor.votes.in_step_with_all:
                 return first if first.held or not self.lets_pass(harm) else replace(first, harm=None)
+            if first.ends_in_graph:
+                return first if harm.kind == "nan" else self._excuse_unseen(first, harm)
             self._doubts += 1
             after = self.state.snapshot(gradients_matter=not first.reached_update or first.held)
             try:
@@ -91,6 +93,8 @@ class Inquiry:
         self._count_in()
         if was_asked_for:
             return []
+        if first.ends_in_graph:
+            return self._note_unreproduced(harm, explanations.in_graph(harm))
         if first.ruin is not None and (first.wrote or harm.is_lasting):
             explain = explanations.by_update if first.wrote else explanations.earlier
             return self._note_unreproduced(first.ruin, explain(first.ruin))
@@ -103,6 +107,11 @@ class Inquiry:
         if first.ruin is not None:
             return self._note_unreproduced(first.ruin, explanations.earlier(first.ruin))
         return self._note_unreproduced(harm, unreproduced) if unreproduced else []
+
+    def _excuse_unseen(self, first: Attempt, harm: Harm) -> Attempt:
+        self._note_gap(harm, "it replays a CUDA graph, so nothing shows whether that was intended")
+        self.checks.excuse_doubted()
+        return replace(first, harm=None)
 
     def _count_in(self) -> None:
         self.examined += 1

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from recorder.internals.generators import GENERATORS, Restore, keep_generator, keep_global_generators
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import zero
+from recorder.loop.frameworks.framework import Framework
+from recorder.loop.scalers import Scaler
 from recorder.monitor.copies import Copies, KeptBuffers
 from recorder.monitor.holding import parameters_of
 from recorder.stacks.modules import named_tensors
@@ -32,7 +34,7 @@ class State:
         self.items: Sequence[Any] = items
         self.modules = [item for item in items if isinstance(item, Module)]
         self.optimizers = [item for item in items if isinstance(item, Optimizer)]
-        self.scalers = [item for item in items if isinstance(item, GradScaler)]
+        self.scalers: list[Scaler] = [item for item in items if isinstance(item, GradScaler)]
         self._tensors = [item for item in items if isinstance(item, torch.Tensor)]
         self._generators = [item for item in items if isinstance(item, GENERATORS)]
         known = (Module, Optimizer, GradScaler, torch.Tensor, *GENERATORS)
@@ -48,7 +50,7 @@ class State:
         self._has_optimizer: set[int] = set()  # ids of modules; it lasts, since FSDP swaps their parameters at times
         self._find_tensors()
 
-    def adopt(self, item: Optimizer | GradScaler) -> bool:
+    def adopt(self, item: Optimizer | Scaler) -> bool:
         """Takes in an optimizer or a scaler that the step uses but `state` lacks, and says whether it was new."""
         peers: list[Any] = self.optimizers if isinstance(item, Optimizer) else self.scalers
         is_new = not any(item is peer for peer in peers)
@@ -183,8 +185,10 @@ def _keep_gradients(parameters: list[torch.Tensor], values_matter: bool) -> Rest
 
 
 def keep_settings(optimizer: Optimizer) -> Restore:
-    """The learning rate and the like, which a scheduler writes."""
-    groups = [(group, dict(group)) for group in optimizer.param_groups]
+    """The learning rate and the like, which a scheduler writes. Not the parameters, which ZeRO swaps as it updates."""
+    groups = [
+        (group, {key: item for key, item in group.items() if key != "params"}) for group in optimizer.param_groups
+    ]
     tensors = Copies(item for _, kept in groups for item in kept.values() if isinstance(item, torch.Tensor))
 
     def restore() -> None:
@@ -195,8 +199,10 @@ def keep_settings(optimizer: Optimizer) -> Restore:
     return restore
 
 
-def keep_scaler(scaler: GradScaler) -> Restore:
+def keep_scaler(scaler: Scaler) -> Restore:
     """Not through `state_dict`, which waits for the device and lacks what `unscale_` has noted."""
+    if isinstance(scaler, Framework):
+        return scaler.keep()
     tensors = {name: getattr(scaler, name, None) for name in ("_scale", "_growth_tracker")}
     copies = Copies(tensor for tensor in tensors.values() if tensor is not None)
 

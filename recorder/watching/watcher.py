@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 
 from recorder import active
+from recorder.loop.graphs import is_capturing
 from recorder.monitor.debugger import open_debugger
 from recorder.monitor.harm import Harm
 from recorder.session import Session
@@ -116,6 +117,9 @@ class Watcher(Generic[Arguments, Result]):
             self._open(self._given_path.with_stem(f"{self._given_path.stem}.from{self._next_step}"))
         if self._session.gate.is_closed:
             self._votes.leave()
+            return self._step_fn(*args, **kwargs)
+        if is_capturing():  # the graph's replays will run without this call
+            self._session.gate.safely(self._session.gate.caveats.cuda_graph)
             return self._step_fn(*args, **kwargs)
         if self._in_step or not self._session.loop.owns_this_thread():
             raise RuntimeError("a watched step cannot be called from inside itself, or from another thread")

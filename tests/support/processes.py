@@ -15,7 +15,7 @@ from tests.support import ROOT
 
 
 def start_python(folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
     environment.pop("PYTHONHASHSEED", None)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, text=True, **pipes)

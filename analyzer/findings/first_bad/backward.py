@@ -17,7 +17,8 @@ def loss_is_finite(step: Step) -> bool:
 
 @once_per_step
 def scales_loss(step: Step) -> bool:
-    return bool((step.column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any())
+    """In a pipeline only the last stage has the op, but every stage has the scaler's note."""
+    return bool((step.column("ops", "flags") & int(OpFlag.SCALES_LOSS)).any() or step.notes("scaler"))
 
 
 def recomputed_from(step: Step, op: Op) -> Op | None:

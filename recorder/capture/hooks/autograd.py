@@ -22,7 +22,10 @@ from recorder.capture.trails.trained import Trained
 from recorder.internals import deep_graphs
 from recorder.internals.private import never_compiled
 from recorder.internals.sharding import gathered_parameters
+from recorder.loop.frameworks.framework import Framework
+from recorder.loop.frameworks.megatron import main_gradient
 from recorder.loop.listener import Backward, Listener
+from recorder.loop.loop import Loop
 from recorder.loop.steps import Steps
 from recorder.stacks.variables import variable_name
 from recorder.tracefile.schema import NO_ROW, NO_TEXT, MarkFlag, Role
@@ -31,6 +34,12 @@ _pack_node, _pack_edge, _pack_gradient = packer("nodes"), packer("edges"), packe
 _THREAD = "nananalyze_thread"
 _NO_SEQUENCE = 2**64 - 1  # of a node that no op made, such as an `Error`
 _UNKNOWN_MAKER = ForwardOp(0, NO_ROW, NO_TEXT, NO_TEXT)
+
+
+def note_if_backward_is_unseen(gate: Gate, loop: Loop, stack: object) -> None:
+    """Call for an op. The program may hold the engine from before the recording, or call it from C++."""
+    if torch._C._current_graph_task_id() != -1 and not loop.backward_depth:
+        gate.caveats.unseen_backward()
 
 
 @dataclass(eq=False)
@@ -52,9 +61,13 @@ class Autograd(Listener):
         self._handles: list[Any] = []
         self._leaves: list[torch.Tensor] = []
         self._gathered_names: set[int] = set()
+        self._gradients_are_taken = False
 
     def begin_step(self) -> None:
         deep_graphs.release_unused()
+
+    def framework_called(self, framework: Framework) -> None:
+        self._gradients_are_taken |= framework.takes_gradients
 
     def before_backward(self, backward: Backward) -> None:
         if self._gate.is_recording:
@@ -124,6 +137,8 @@ class Autograd(Listener):
             # A nested pass also ends in stand-ins, such as the inputs that a checkpoint detached.
             if not is_nested or isinstance(node.variable, torch.nn.Parameter):
                 self._leaves.append(node.variable)
+                if self._gradients_are_taken:
+                    self._handles.append(node.register_prehook(partial(self._before_accumulation, node.variable)))
             if "torch.distributed.fsdp" in sys.modules:
                 self._name_if_gathered(node.variable)
             leaf = self._values.read(node.variable, False).index
@@ -168,6 +183,11 @@ class Autograd(Listener):
         state.has_returned = True
         self._gate.safely(self._add_gradients, state.index, received, emitted)
 
+    @never_compiled
+    def _before_accumulation(self, leaf: torch.Tensor, received: Sequence[Any]) -> None:
+        """The last sight of a gradient that ZeRO moves to its buckets, and drops if it skips the update."""
+        self._gate.safely(lambda: self._marks.add(Role.GRADIENT, self._name_of(leaf), received[0]))
+
     def _add_gradients(self, index: int, received: Sequence[Any], emitted: Sequence[Any]) -> None:
         rows, read = self._rows, self._values.look
         for is_emitted, gradients in enumerate((received, emitted)):
@@ -193,8 +213,15 @@ class Autograd(Listener):
 
     def _mark_gradients(self, leaves: list[torch.Tensor]) -> None:
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
-            name = self._values.name_of(self._values.read(leaf, False))
-            if not name and (name := self._rows.strings.id_of(variable_name(leaf))):
-                self._values.give_name(leaf, name)
-            if name not in self._gathered_names or leaf.grad is not None:  # FSDP has moved it to the shard
+            name = self._name_of(leaf)
+            was_moved = self._gradients_are_taken or name in self._gathered_names  # by ZeRO, or by FSDP to the shard
+            if (gradient := main_gradient(leaf)) is not None:
+                self._marks.add(Role.GRADIENT, name, gradient)
+            elif not was_moved or leaf.grad is not None:
                 self._marks.add_gradient(leaf, name)
+
+    def _name_of(self, leaf: torch.Tensor) -> int:
+        name = self._values.name_of(self._values.read(leaf, False))
+        if not name and (name := self._rows.strings.id_of(variable_name(leaf))):
+            self._values.give_name(leaf, name)
+        return name

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,14 @@ class Optimizers(Listener):
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         if self._gate.is_recording:
             self._gate.safely(self._marks.add_unscaled_loss, loss)
+
+    def loss_released(self, loss: torch.Tensor) -> None:
+        if self._gate.is_recording:
+            self._gate.safely(self._marks.add_result, loss)
+
+    def scale_used(self, scale: float, *, is_skipped: bool) -> None:
+        if self._gate.is_recording:
+            self._gate.safely(partial(self._rows.add_scaler_note, scale, skipped=is_skipped))
 
     def before_update(self, optimizer: Optimizer, gradient_scale: float | None) -> None:
         if self._gate.is_recording:

@@ -33,7 +33,7 @@ class Stepper:
     _keeper: Keeper
 
     def __post_init__(self) -> None:
-        self.steps = Steps(self.end_step, lambda: self._loop.backward_depth > 0)
+        self.steps = Steps(self.end_step, self._loop.is_busy)
         self._first_step = self._rows.step
         self._last_step = self._first_step - 1
         self._is_flushing = False

@@ -1,0 +1,1 @@
+"""Follows training frameworks that wrap the optimizer, and scale the loss themselves."""
