@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from recorder.internals.private import Unobserved
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 from recorder.rules.harm import How
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from recorder.internals.patches import Patches, with_subclasses
 from recorder.internals.private import Unobserved, never_compiled
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 from recorder.loop.listener import Listener
 from recorder.rules.harm import scaler_is_stuck
 

@@ -37,7 +37,7 @@ def result_may_be_loss(name: str, *, ran_backward: bool) -> bool:
     return name == LOSS or not ran_backward
 
 
-def scaler_is_stuck(scale: float, fruitless_skips: int = 0) -> bool:
+def scaler_is_stuck(scale: float, fruitless_skips: float = 0) -> bool:
     """Whether a scaler that has just skipped an update is past recovering, whatever the cause.
 
     A framework's scale has a floor, so what counts there is the skips in a row that did not lower it.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 from recorder.loop.listener import Backward, Listener
 from recorder.loop.scalers import Scaler, Scalers, is_stuck
 from recorder.monitor.detector import HarmDetector

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from recorder.internals.generators import GENERATORS, Restore, keep_generator, keep_global_generators
 from recorder.internals.private import Unobserved
 from recorder.internals.tensors import zero
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 from recorder.loop.scalers import Scaler
 from recorder.monitor.copies import Copies, KeptBuffers
 from recorder.monitor.holding import parameters_of

@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AttentionInterface, GPT2Config, GPT2LMHeadModel
 
 import recorder
 from recorder import stats
@@ -25,9 +25,19 @@ from tests.devices.accelerator import DEVICE, cost_of, device_events, gauges
 from tests.support.traces import analyse
 
 WARM_UP, TIMED = 3, 9
+KEEPING_UP, FAR_BEHIND = 4, 1000  # how many launches the stand-in is behind the host
 SHRINK = 1 if gauges is None else 16  # of the width and of the length
 GIB = 2**30 // SHRINK**2
 BUDGET = Options().tensor_budget // SHRINK**2
+
+
+def fused_attention(module, q, k, v, mask, **settings):
+    """torch gives the stand-in the written-out attention, where a GPU has one op."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True)[0].transpose(1, 2), None
+
+
+if gauges is not None:
+    AttentionInterface.register("sdpa", fused_attention)
 
 
 def gpt2_step(batch, length, *, fused=True, shrink=SHRINK):
@@ -126,6 +136,13 @@ def only_free(size, step):
     del ballast
 
 
+def waits_when_far_behind(run):
+    gauges.lag, drains = FAR_BEHIND, gauges.drains
+    waits = cost_of(run).waits
+    gauges.lag = KEEPING_UP
+    return f"{FAR_BEHIND} launches behind: {waits} waits, {gauges.drains - drains} of which leave it idle"
+
+
 def report_counts():
     for fused, sizes in ((True, (40, 8, 0.5)), (False, (8,))):
         step = full_step(fused=fused)
@@ -134,9 +151,10 @@ def report_counts():
         print(f"{'fused' if fused else 'foreach'} AdamW: the plain step has {plain}")
         for way, free in [*(("recorded", free) for free in sizes), ("watched", 8)]:
             with only_free(int(free * GIB), step), under(way, step) as run:
-                cost, took = cost_of(run), f", {milliseconds(run):.1f} ms" if gauges is None else ""
+                cost = cost_of(run)
+                more = f"{milliseconds(run):.1f} ms" if gauges is None else waits_when_far_behind(run)
             extra = f"{cost.launches - plain.launches} more launches, {cost.waits - plain.waits} more waits"
-            print(f"  {way}, {free} GiB free: {extra}{took}")
+            print(f"  {way}, {free} GiB free: {extra}; {more}")
 
 
 def report_kernel():
@@ -183,6 +201,8 @@ def main():
         "parts", nargs="*", default=["time", "counts", "kernel"] if gauges is None else ["time", "counts"]
     )
     warnings.filterwarnings("ignore", "Anomaly Detection")
+    if gauges is not None:
+        gauges.lag = KEEPING_UP
     backlog._MOST_BYTES //= SHRINK**2
     print(f"{torch.cuda.get_device_name() if gauges is None else 'the stand-in'}, torch {torch.__version__}")
     for part in parser.parse_args().parts:

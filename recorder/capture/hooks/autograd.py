@@ -22,7 +22,7 @@ from recorder.capture.trails.trained import Trained
 from recorder.internals import deep_graphs
 from recorder.internals.private import never_compiled
 from recorder.internals.sharding import gathered_parameters
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 from recorder.loop.frameworks.megatron import main_gradient
 from recorder.loop.listener import Backward, Listener
 from recorder.loop.loop import Loop

@@ -20,8 +20,8 @@ from recorder.internals.private import Unobserved
 from recorder.stats import Elements
 
 _MOST_TENSORS = 2048
-_MOST_BYTES = 512 << 20  # reading them takes a GPU far longer than launching the batch takes the host
-_SHARE_OF_SPARE_MEMORY = 4  # a quarter
+_MOST_BYTES = 2 << 30  # reading them takes a GPU far longer than launching the batch takes the host
+_SHARE_OF_SPARE_MEMORY = 3  # a third
 _LAUNCHES_PER_LOOK_AT_MEMORY = 16
 
 
@@ -138,7 +138,7 @@ class Backlog:
 
     def make_room(self) -> None:
         """Call between ops. It waits only for the oldest batches, so the device has work meanwhile."""
-        if self._is_landing or self.open.size < min(self.room // 4, _MOST_BYTES):
+        if self._is_landing or self.open.size < min(self.room // 2, _MOST_BYTES):
             return
         self.launch()
         while self._launched and (self._has_landed(self._launched[0]) or self._is_over_room()):
@@ -160,7 +160,7 @@ class Backlog:
         self._launched.clear()
 
     def _is_over_room(self) -> bool:
-        limit = self.room * 3 // 4  # the open batch may take the rest
+        limit = self.room // 2  # the open batch may take the rest
         if sum(batch.size for batch in self._launched) <= limit:
             return False
         kept = {key: memory for batch in self._launched for key, memory in batch.kept.items()}

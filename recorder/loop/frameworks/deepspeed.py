@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
 PIPELINE_MODULE = "deepspeed.runtime.pipe.engine"

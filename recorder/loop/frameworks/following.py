@@ -11,9 +11,9 @@ import torch
 from recorder.internals.late_import import WhenImported
 from recorder.internals.patches import Patches, with_subclasses
 from recorder.internals.private import leave_frame_to_python, never_compiled
+from recorder.loop.framework import Framework
 from recorder.loop.frameworks import deepspeed, megatron
 from recorder.loop.frameworks.deepspeed import DeepSpeed
-from recorder.loop.frameworks.framework import Framework
 from recorder.loop.frameworks.megatron import Megatron
 from recorder.loop.listener import Listener
 from recorder.loop.scalers import Scalers

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recorder.loop.frameworks.framework import Framework
+from recorder.loop.framework import Framework
 
 OPTIMIZER_PACKAGE = "megatron.core.optimizer"
 SCHEDULES_MODULE = "megatron.core.pipeline_parallel.schedules"

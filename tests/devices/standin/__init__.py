@@ -19,7 +19,7 @@ _LAUNCHES_PER_BATCH = 2  # as the Triton kernels take
 
 
 class Gauges(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_long) for name in "launches waits used peak limit lag failed".split())
+    _fields_ = tuple((name, ctypes.c_long) for name in "launches waits used peak limit drains lag failed".split())
 
 
 def _built(source, optimization):

@@ -16,6 +16,7 @@
 // __init__.py mirrors it.
 struct Gauges {
     long launches, waits, used, peak, limit;
+    long drains;  // the waits that leave the device with nothing to do
     long lag;     // how many launches the device is behind the host
     long failed;  // after an assertion, every call but an allocation raises
 };
@@ -65,6 +66,7 @@ void wait_for(long launch) {
     if (is_in_kernel) return;
     check_context();
     gauges.waits++;
+    gauges.drains += launch == gauges.launches;
     finish_up_to(launch);
 }
 
