@@ -49,6 +49,9 @@ class Caveats:
         if os.environ.get("NANANALYZE_TRACEBACK"):
             traceback.print_exception(error)
         reason = _reason(error)
+        if "device-side assert" in reason:  # every call raises this once one of the program's kernels has asserted
+            self.gap("an assertion in a kernel ended the device's context, so the last ops were not checked", "device")
+            return
         self.gap(f"the recorder failed in step {self._rows.step} ({reason})", once_for=reason)
         if not self._has_warned:
             self._has_warned = True

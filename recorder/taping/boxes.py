@@ -27,6 +27,7 @@ from recorder.internals.patches import Patches
 from recorder.internals.private import leave_frame_to_python, never_compiled
 from recorder.loop import engine
 from recorder.stacks.modules import is_built
+from recorder.taping import assertions
 from recorder.taping.frameworks import hide_when_imported
 from recorder.taping.models import variables_of
 from recorder.taping.taper import Opening, Taper
@@ -218,7 +219,7 @@ def _called_module(args: tuple[Any, ...]) -> Sequence[Module] | None:
     module = args[0]
     inner = module.module if isinstance(module, DistributedDataParallel) else module
     is_redirected = "_ForwardRedirection" in getattr(vars(inner).get("forward"), "__qualname__", "")
-    return None if is_redirected or not is_built(module) else (module,)
+    return None if is_redirected or type(module) in assertions.MODULES or not is_built(module) else (module,)
 
 
 def _modules_reached(function: object, args: tuple[Any, ...]) -> Sequence[Module]:

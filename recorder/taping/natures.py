@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from recorder.rules import ops
+from recorder.taping import assertions
 
 _IN_PLACE_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _CONVERSIONS = "array bool float int complex index format repr contains dlpack"
@@ -43,6 +44,7 @@ class Nature:
         is_composed = isinstance(func, FunctionType) and not hasattr(torch.Tensor, name)
         self.may_be_random = is_composed or self.is_backward or torch.Tag.nondeterministic_seeded in tags
         self.reads_out = name in _READOUTS or facts.gives is not None
+        self.asserts = name in assertions.FUNCTIONS
         self.chooses = facts.decides
         self.reads_elements = not (facts.reads_shape or facts.allocates or attribute)
         self.allocates = facts.allocates

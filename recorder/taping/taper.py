@@ -20,6 +20,7 @@ from recorder.loop.updates import running_steps
 from recorder.stacks.bytecode import is_raise
 from recorder.stacks.raises import CALLERS_OF_A_TEST, Stop, split_ended
 from recorder.stacks.variables import frames_from
+from recorder.taping import assertions
 from recorder.taping.mode import TapeMode, is_staged
 from recorder.taping.natures import Nature
 from recorder.taping.packing import ATOMS, Packer, tensors_in
@@ -202,6 +203,8 @@ class Taper:
         nature = _nature_of(func)
         if nature.is_ignored or self._thread is None:
             return func(*args, **kwargs)
+        if nature.asserts and not is_staged():
+            self._safely(self._replay_before_assertion, func, args, kwargs, frame)
         if not nature.is_pure or "out" in kwargs or kwargs.get("inplace"):
             return self._handle_effect(nature, func, args, kwargs, frame)
         try:
@@ -213,6 +216,15 @@ class Taper:
             self._safely(self._tape_pure, nature, args, kwargs, frame, result, None)
             self._answer_late()
         return result
+
+    def _replay_before_assertion(self, func: Any, args: Any, kwargs: Any, frame: FrameType) -> None:
+        if assertions.will_assert(args, kwargs):
+            nature, rehearsal = _nature_of(func), partial(assertions.on_host, func)
+            try:
+                rehearsal(*args, **kwargs)
+            except RuntimeError as error:
+                self._finish(nature, *self.reel.begin(rehearsal, args, kwargs, *self._arrive(nature, frame)), [], error)
+                self._check()
 
     def _tape_pure(
         self, nature: Nature, args: Any, kwargs: Any, frame: FrameType, result: object, error: Exception | None

@@ -10,6 +10,7 @@ from tests.devices.accelerator import DEVICE
 
 LOSSES = {
     "bce": lambda scores: nn.functional.binary_cross_entropy(scores.sigmoid(), torch.ones_like(scores)),
+    "bce_module": lambda scores: nn.BCELoss()(scores.sigmoid(), torch.ones_like(scores)),
     "multinomial": lambda scores: scores.softmax(-1).multinomial(1).sum() * scores.mean(),
     "target": lambda scores: nn.functional.nll_loss(scores, scores[:, 0].isnan().long() * 9),
 }

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -19,22 +20,22 @@ def train_until_it_asserts(*arguments):
         assert "device-side assert" in said
         assert "recorder failed" not in said
         return
-    with pytest.raises(RuntimeError, match="device-side assert"):
+    with pytest.raises(RuntimeError, match="device-side assert"), warnings.catch_warnings(record=True) as said:
         asserting.train(*arguments)
+    assert not [each for each in said if "recorder failed" in str(each.message)]
     gauges.failed = 0
 
 
-@pytest.mark.filterwarnings("error:nananalyze")
-@pytest.mark.parametrize("kind", ["bce", "multinomial"])
-def test_the_nan_that_a_kernel_refuses_gets_its_line_and_cause(tmp_path, kind):
-    train_until_it_asserts(kind, tmp_path / "run.h5")
+@pytest.mark.parametrize("kind", ["bce", "bce_module", "multinomial"])
+@pytest.mark.parametrize("watch", ["", "watch"])
+def test_the_nan_that_a_kernel_refuses_gets_its_line_and_cause(tmp_path, kind, watch):
+    train_until_it_asserts(kind, tmp_path / "run.h5", watch)
 
     finding = analyse(tmp_path / "run.h5")
     assert (finding.verdict, finding.culprit.op.step, finding.culprit.cause) == ("bad", 2, "log-of-negative")
     assert "# culprit" in finding.culprit.op.location.code
 
 
-@pytest.mark.filterwarnings("error:nananalyze")
 def test_the_summaries_before_a_bad_index_survive(tmp_path):
     train_until_it_asserts("target", tmp_path / "run.h5")
 
@@ -44,7 +45,7 @@ def test_the_summaries_before_a_bad_index_survive(tmp_path):
     assert analyse(tmp_path / "run.h5").verdict != "clean"
 
 
-def test_a_watched_run_that_asserts_is_not_called_clean(tmp_path):
-    train_until_it_asserts("bce", tmp_path / "run.h5", "watch")
+def test_a_watched_run_that_asserts_on_an_index_is_not_called_clean(tmp_path):
+    train_until_it_asserts("target", tmp_path / "run.h5", "watch")
 
     assert analyse(tmp_path / "run.h5").verdict != "clean"
