@@ -234,12 +234,10 @@ def test_micro_batches_without_a_module_wait_for_their_optimizer(path):
     assert steps_in(path) == [0, 1]
 
 
-def test_a_loop_with_no_backward_pass_has_steps_of_a_bounded_length(path):
-    with recorder.Recorder(path, keep_last=1):
-        x = torch.ones(2)
-        for _ in range(140_000):
-            x = x.sin()
-    assert answer("info", path)["ops"] < 80_000
+def test_a_loop_with_no_backward_pass_has_steps_of_a_bounded_length(tmp_path):
+    (tmp_path / "simulate.py").write_text("import torch\nx = torch.ones(2)\nfor _ in range(140_000): x = x.sin()\n")
+    python(tmp_path, "-m", "recorder", "--keep-last", "1", "simulate.py")
+    assert answer("info", tmp_path / "run.h5")["ops"] < 80_000
 
 
 def test_a_loop_that_skips_every_batch_has_steps_too(path, monkeypatch):

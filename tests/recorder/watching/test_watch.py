@@ -246,14 +246,14 @@ def test_scaler_that_never_recovers(path):
         scaler.update()
 
     with (
-        pytest.raises(recorder.BadStep, match=r"step 29 .* GradScaler"),
+        pytest.raises(recorder.BadStep, match=r"step 29 .* loss scale"),
         recorder.watch(step, path, state=[model, optimizer, scaler]) as run,
     ):
         for _ in range(40):
             run()
     assert analyze("first-bad", path)["verdict"] == "bad"
     scaler = torch.amp.GradScaler("cpu")
-    with pytest.raises(recorder.BadStep, match=r"step 29 .* GradScaler"):
+    with pytest.raises(recorder.BadStep, match=r"step 29 .* loss scale"):
         recorder.record(step, path, steps=40, on_bad="raise")
 
 
