@@ -19,6 +19,13 @@ def test_under_the_interpreter():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize(("setting", "is_used"), [("0", True), ("1", False)])
+def test_a_users_interpreter_turns_it_off(setting, is_used):
+    program = "from recorder.stats.device_kernels import LOADERS; print(LOADERS['cuda']() is not None)"
+    environment = {**os.environ, "TRITON_INTERPRET": setting}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == f"{is_used}\n"
+
+
 @pytest.mark.parametrize("name", ["read_parts", "join_parts"])
 def test_it_compiles_for_sm_90(name):
     import triton
