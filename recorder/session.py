@@ -24,6 +24,7 @@ from recorder.capture.hooks.regions import Regions
 from recorder.capture.hooks.replicas import Replicas
 from recorder.capture.hooks.reruns import Reruns
 from recorder.capture.hooks.resizes import Resizes
+from recorder.capture.hooks.starts import Starts
 from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.graph import Graph
 from recorder.capture.ledger.modules import Modules
@@ -93,7 +94,7 @@ class Session:
         self.breakpoint = Breakpoint(options, gate, rows, keeper)
 
         loop.listeners += (self.window, autograd, optimizers, self.batches, self.readouts, self.detector)
-        loop.listeners.append(CudaGraphs(gate, values, backlog))
+        loop.listeners += (CudaGraphs(gate, values, backlog), Starts(gate, sink, modules, lambda: rows.step))
         meetings.subscribers += (keeper.hear, self.detector.hear)
         use_twins(gate, observer, writer, sites, values, marks, autograd)
         gate.mode.handler = observer.handle

@@ -86,7 +86,8 @@ class Facts(NamedTuple):
     adds_row: bool = False  # so that infs of both signs give nan
     growth: Growth = Growth.ANY
     overflow_remedy: str | None = None
-    trap_remedy: str | None = None  # for an inf of its own that is discarded, but still differentiated
+    log_form: str | None = None  # what gives the log of its result, where that underflows
+    complement_form: str | None = None  # what gives 1 less its result, where that rounds to 1
 
     # What it does to an inf, a nan or a mask that it reads.
     keeps_non_finite: bool = False
@@ -94,6 +95,7 @@ class Facts(NamedTuple):
     mixes_in: bool = False  # even where its result is no smaller than its operands
     picks: bool = False  # gives an inf only when there is nothing else to pick
     mends: bool = False
+    branches: bool = False  # gives one operand or a bound, element by element
     mask: Literal["applies", "scales", "skips", None] = None  # "skips" takes the largest, and so passes over a mask
     in_log_space: bool = False  # takes -inf for a probability of 0
 
@@ -104,6 +106,8 @@ class Facts(NamedTuple):
     never_zero: bool = False  # but by underflow
     epsilon: tuple[str, ...] = ()  # the arguments that may keep its result from 0
     keeps_epsilon: bool = False
+    measures_length: bool = False
+    has_roots: bool = False  # a function of one number that is 0 at ordinary arguments
 
     # How it passes on the rounding errors by which two runs differ.
     duplicates: bool = False  # the same numbers, perhaps in another dtype, memory format or device

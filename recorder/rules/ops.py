@@ -62,7 +62,6 @@ _CLAMP_BASE = "clamp the base at a small positive number, or raise its `abs()` a
 _NO_ROOT = Cause("out-of-domain", "a negative number to a fractional power", _CLAMP_BASE)
 _ROOT_OF_NEGATIVE = Fails("self exponent", lambda x, power: x < 0 and power % 1, _NO_ROOT)
 _USE_LOGS = "clamp the operand, or stay in log space (`logsumexp`, `softplus`, a sum of logs)"
-_USE_STABLE = "clamp the operand before this op, or use a stable form: `sigmoid`, `softplus`, `logsumexp`"
 _SUM = "sums no_pole keeps_sign along_dim cancels reduces"
 _ADDITION = "adds keeps_non_finite no_pole cancels"
 _MULTIPLIES = "multiplies no_pole underflows"
@@ -118,9 +117,9 @@ _op("pow", "is_power keeps_zero underflows steep", symbol="**", fails=(_ROOT_OF_
 _op("square", "no_pole keeps_zero underflows")
 _op("neg", "keeps_non_finite keeps_zero", growth=_NEVER)
 _op("abs", "keeps_zero", growth=_NEVER)
-_op("exp", "no_pole never_zero exponential", overflow_remedy=_USE_LOGS, trap_remedy=_USE_STABLE)
+_op("exp", "no_pole never_zero exponential", overflow_remedy=_USE_LOGS)
 _op("exp2", "no_pole never_zero exponential", overflow_remedy=_USE_LOGS)
-_op("expm1", "no_pole exponential", overflow_remedy=_USE_LOGS, trap_remedy=_USE_STABLE)
+_op("expm1", "no_pole exponential", overflow_remedy=_USE_LOGS)
 _op("log log2", "logarithm steep", fails=_log("self"))
 _op("log10", "logarithm steep decibels", fails=_log("self"))
 _op("log1p", "logarithm steep", fails=_log("self", pole=-1))
@@ -222,6 +221,17 @@ _op("nll_loss_forward", "averages no_pole")
 _op("ctc_loss", kernel="ctc", scratch=(1,))
 _op("fused_adam fused_adamw", "pointwise steep", kernel="adam", growth=_QUOTIENT)
 _op("fused_adagrad", "pointwise steep")
+
+# What a remedy needs to know of the op that made a zero, or that hid an inf.
+_op("sin tan tanh sinh asin atan expm1 log1p max amax min amin", "keeps_zero")
+_op("sin cos tan acos acosh log log2 log10", "has_roots")
+_op("norm linalg_vector_norm cdist_forward euclidean_dist", "measures_length")
+_op("maximum minimum fmax fmin relu threshold hardtanh nansum clamp clamp_min clamp_max", "branches")
+_op("dot vdot mv", "multiplies")
+_op("sigmoid", log_form="`F.logsigmoid(x)`", complement_form="`torch.sigmoid(-x)`, or `F.logsigmoid(-x)` for its log")
+_op("softmax safe_softmax", log_form="`log_softmax`", complement_form="the sum of the other classes' probabilities")
+_op("exp", log_form="its operand", complement_form="`-torch.expm1(x)`, with `x` in float32 and clamped below 0")
+_op("prod cumprod", log_form="a sum of logs")
 
 # Between ranks.
 _NO_DATA = "*barrier *.check_for_nan *.wait_tensor *.wrap_tensor_autograd *.mesh_get_process_group"

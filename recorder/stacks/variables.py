@@ -24,12 +24,28 @@ def program_frames() -> list[FrameType]:
     return [frame for frame in frames_from(sys._getframe()) if origin_of(frame.f_code.co_filename) != "recorder"]
 
 
+def _running_frames() -> Iterator[FrameType]:
+    return (frame for innermost in (sys._getframe(), *stand_ins.waiting) for frame in frames_from(innermost))
+
+
+def user_scopes() -> list[list[tuple[str, Any]]]:
+    """The variables of each of the user's frames, innermost first, and then their globals."""
+    frames = [frame for frame in _running_frames() if origin_of(frame.f_code.co_filename) == "user"]
+    scopes = [*map(locals_of, frames), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
+    return [[(name, item) for name, item in list(scope.items()) if not name.startswith("_")] for scope in scopes]
+
+
+def attributes_of_callers() -> Iterator[tuple[str, Any]]:
+    """What the objects hold whose methods are running, a library's trainer among them."""
+    for frame in _running_frames():
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and origin_of(code.co_filename) in ("user", "library"):
+            yield from islice(_members("self", locals_of(frame).get("self")), _MAX_ITEMS)
+
+
 def user_variables() -> Iterator[tuple[str, Any]]:
     """The variables of the user's frames, innermost first, then what those hold one level down."""
-    running = (frame for innermost in (sys._getframe(), *stand_ins.waiting) for frame in frames_from(innermost))
-    frames = [frame for frame in running if origin_of(frame.f_code.co_filename) == "user"]
-    scopes = [*map(locals_of, frames), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
-    variables = [(name, item) for scope in scopes for name, item in list(scope.items()) if not name.startswith("_")]
+    variables = [variable for scope in user_scopes() for variable in scope]
     yield from variables
     for name, holder in variables:
         yield from islice(_members(name, holder), _MAX_ITEMS)

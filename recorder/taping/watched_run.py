@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from recorder.capture.hooks.starts import Starts
 from recorder.capture.steps.marks import result_parts
 from recorder.loop.loop import Loop
 from recorder.monitor.on_bad import OnBad
@@ -40,6 +41,7 @@ class WatchedRun:
         parts = lookout, lookout.steps, loop.scalers, session.modules
         self._on_bad = OnBad(monitor, *parts, lookout.taper.before_next_call, close)
         loop.listeners += (lookout, Losses(lookout.note_loss), self._on_bad)
+        loop.listeners.append(Starts(session.gate, session.sink, session.modules, lambda: lookout.step))
         session.loop.listeners.append(replays)
         self._hook: torch.utils.hooks.RemovableHandle | None = None
         self._is_concluded = False

@@ -1,17 +1,75 @@
 """Where a culprit's zero or huge operand came from, and since when it grew."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from analyzer.dataflow.writers import Write, Writers
 from analyzer.findings.first_bad.masks import read_places
 from analyzer.reading.dtypes import FLOAT_LIMITS
-from analyzer.reading.model import Op, Value
+from analyzer.reading.model import Mark, Op, Value
+from analyzer.reading.step import Step
 from analyzer.reading.trace import Trace
 from analyzer.words import counted, form, number, op_at
-from recorder.tracefile.schema import Kind
+from recorder.tracefile.schema import Kind, Role, ValueFlag
 
 _MAX_HOPS = 200
+_TINY = 1e-3
 _STEPS_SAMPLED = 200
+_HELD_ROLES = (Role.PARAMETER, Role.BUFFER, Role.STATE)
+
+
+class Trail(NamedTuple):
+    """The way back to where a property of a value began."""
+
+    value: Value  # the first to have it
+    maker: Write | None  # of that value, if one recorded op wrote it
+    passed: tuple[Op, ...] = ()
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return (*self.passed, self.maker.op) if self.maker else self.passed
+
+
+def holder(step: Step, value: Value) -> Mark | None:
+    """The mark that makes its storage a parameter, a buffer or optimizer state."""
+    storages = np.append(step.column("values", "storage"), -1)[step.column("marks", "value")]
+    marks = [step.mark(row) for row in np.flatnonzero(storages == value.storage).tolist()]
+    return next((mark for role in _HELD_ROLES for mark in marks if mark.role is role), None)
+
+
+def follow(writers: Writers, value: Value, pick: Callable[[Write], Value | None]) -> Trail:
+    """Goes back for as long as `pick` names an operand, but not through a parameter's updates."""
+    passed: list[Op] = []
+    while (write := writers.last(value)) and len(passed) < _MAX_HOPS and not value.flags & ValueFlag.PARAMETER:
+        if (write.op.phase == "optimizer" and write.op.step < value.step) or (operand := pick(write)) is None:
+            break
+        value = operand
+        passed.append(write.op)
+    return Trail(value, write, tuple(passed))
+
+
+def unmoved(writers: Writers, value: Value, holding: float | None = None) -> Trail:
+    """Where its elements, or this one of them, were computed before they were copied or picked."""
+
+    def pick(write: Write) -> Value | None:
+        facts, operands = write.op.operator.facts, operands_of(write)
+        if holding is not None and len(operands) > 1:
+            operands = [each for each in operands if each.summary and each.summary.min <= holding <= each.summary.max]
+        return operands[0] if (facts.copies or facts.moves) and len(operands) == 1 else None
+
+    return follow(writers, value, pick)
+
+
+def is_from_outside(writers: Writers, trail: Trail) -> bool:
+    if trail.maker:
+        return trail.maker.op.operator.facts.lifts
+    return all(found == "outside" for found, _ in writers.of(trail.value, None))
+
+
+def is_all_zeros(value: Value) -> bool:
+    return value.summary is not None and value.summary.zero == value.layout.numel > 0
 
 
 def _has_zeros(value: Value) -> bool:
@@ -35,22 +93,34 @@ def lost_epsilon(writers: Writers, value: Value) -> tuple[Op, float] | None:
     return None
 
 
-def _zero_maker(writers: Writers, value: Value) -> tuple[Write | None, Value]:
-    """Goes back for as long as exactly one operand can have passed the zero on."""
-    for _ in range(_MAX_HOPS):
-        write = writers.last(value)
-        if write is None or _multiplies_by_zero(write.op):
-            return write, value
-        facts, operands = write.op.operator.facts, _operands(write)
-        with_zeros = [each for each in operands if _has_zeros(each)]
-        cannot_cancel = all(each.summary and each.summary.min >= 0 for each in operands)
-        if len(with_zeros) != 1 or not (facts.keeps_zero or (facts.sums_zeros and cannot_cancel)):
-            return write, value
-        value = with_zeros[0]
-    return writers.last(value), value
+def trail_of_zero(writers: Writers, value: Value) -> Trail:
+    return follow(writers, value, _passes_zero_on)
 
 
-def _operands(write: Write) -> list[Value]:
+def _passes_zero_on(write: Write) -> Value | None:
+    """The one operand that can have."""
+    facts, operands = write.op.operator.facts, operands_of(write)
+    factors = operands if (facts.multiplies or facts.matmul) and not facts.has_addend and len(operands) == 2 else []
+    if empty := sorted(filter(is_all_zeros, factors), key=lambda each: not each.flags & ValueFlag.PARAMETER):
+        return empty[0]
+    with_zeros = list(filter(_has_zeros, operands[:1] if facts.ratio else operands))
+    cannot_cancel = all(each.summary and each.summary.min >= 0 for each in operands)
+    keeps_zero = facts.keeps_zero or (facts.sums_zeros and cannot_cancel)
+    return with_zeros[0] if len(with_zeros) == 1 and keeps_zero and not _multiplies_by_zero(write.op) else None
+
+
+def trail_of_tiny(writers: Writers, value: Value) -> Trail:
+    """For a number that is 0 by underflow, or nearly."""
+
+    def pick(write: Write) -> Value | None:
+        operands = operands_of(write)[: 1 if write.op.operator.facts.ratio else None]
+        tiny = [each for each in operands if each.summary and 0 <= each.summary.min < _TINY]
+        return tiny[0] if len(tiny) == 1 and write.op.operator.facts.keeps_zero else None
+
+    return follow(writers, value, pick)
+
+
+def operands_of(write: Write) -> list[Value]:
     operands = [write.op.inputs[place] for place in read_places(write.op, write.output)]
     return [each for each in operands if each.dtype in FLOAT_LIMITS or "moves" not in write.op.operator.traits]
 
@@ -59,8 +129,8 @@ def _multiplies_by_zero(op: Op) -> bool:
     return op.operator.key == "aten.mul" and op.arguments.get("other") == 0
 
 
-def _underflows(write: Write) -> bool:
-    facts, operands = write.op.operator.facts, _operands(write)
+def underflows(write: Write) -> bool:
+    facts, operands = write.op.operator.facts, operands_of(write)
     if (
         not (facts.underflows or facts.never_zero)
         or _multiplies_by_zero(write.op)
@@ -71,26 +141,26 @@ def _underflows(write: Write) -> bool:
 
 
 def zero_underflowed(writers: Writers, value: Value) -> bool:
-    write, _ = _zero_maker(writers, value)
-    return write is not None and _underflows(write)
+    write = trail_of_zero(writers, value).maker
+    return write is not None and underflows(write)
 
 
-def zero_origin(writers: Writers, value: Value, what: str) -> str | None:
-    write, value = _zero_maker(writers, value)
-    if write is None:
-        is_outside = all(found == "outside" for found, _ in writers.of(value, None))
-        return f"{what} has its 0 from {describe(value)}, which came from outside" if is_outside else None
-    op, operands = write.op, _operands(write)
+def divides_by_inf(write: Write) -> bool:
+    facts, operands = write.op.operator.facts, operands_of(write)
+    divides = facts.divides and not facts.jumps and operands and not any(map(_has_zeros, operands))
+    return bool(divides and operands[-1].kinds & ~Kind.NAN)
+
+
+def zero_origin(writers: Writers, trail: Trail, what: str) -> str | None:
+    if (write := trail.maker) is None:
+        is_outside = is_from_outside(writers, trail)
+        return f"{what} has its 0 from {describe(trail.value)}, which came from outside" if is_outside else None
+    op = write.op
     if _multiplies_by_zero(op):
         return f"{what} is 0 because {op_at(op)} multiplies by 0"
-    if (
-        op.operator.facts.divides
-        and not op.operator.facts.jumps
-        and not any(map(_has_zeros, operands))
-        and operands[-1].kinds & ~Kind.NAN
-    ):
+    if divides_by_inf(write):
         return f"{what} is 0 because {op_at(op)} divides by inf"
-    return f"{what} {'underflowed to 0 in' if _underflows(write) else 'has its 0 from'} {op_at(op)}"
+    return f"{what} {'underflowed to 0 in' if underflows(write) else 'has its 0 from'} {op_at(op)}"
 
 
 def describe(value: Value) -> str:
@@ -105,8 +175,11 @@ def largest_operand(op: Op, output: int | None) -> int | None:
     return max(read_places(op, output), key=lambda place: _peak(op.inputs[place]), default=None)
 
 
-def size_origin(writers: Writers, value: Value) -> str | None:
-    """Goes back along the largest operands of the step, and names the op at which the size jumped most."""
+def size_origin(writers: Writers, value: Value) -> tuple[str | None, Trail | None]:
+    """Goes back along the largest operands of the step, and names the op at which the size jumped most.
+
+    The trail is given if no op did much, and the size was there from the step's beginning.
+    """
     peak, current = _peak(value), value
     jump, jumper = 1.0, ""
     for _ in range(_MAX_HOPS):
@@ -114,8 +187,8 @@ def size_origin(writers: Writers, value: Value) -> str | None:
         place = largest_operand(write.op, write.output) if write and write.op.step == value.step else None
         if write is None or place is None:
             if _peak(current) > max(jump, 10, peak / 100):
-                maker = _maker(write, value.step)
-                return f"the size comes from {maker}: {describe(current)} holds up to {number(_peak(current))}"
+                holds = f"{describe(current)} holds up to {number(_peak(current))}"
+                return f"the size comes from {_maker(write, value.step)}: {holds}", Trail(current, write)
             break
         before, after = _peak(write.op.inputs[place]), _peak(write.value)
         if after / max(before, 1.0) > jump:
@@ -123,7 +196,8 @@ def size_origin(writers: Writers, value: Value) -> str | None:
         if before <= 10:
             break
         current = write.op.inputs[place]
-    return f"the largest operand reaches {number(peak)}; its size jumped most in {jumper}" if jump > 2 else None
+    jumped = f"the largest operand reaches {number(peak)}; its size jumped most in {jumper}"
+    return jumped if jump > 2 else None, None
 
 
 def _maker(write: Write | None, step: int) -> str:

@@ -5,27 +5,23 @@ from dataclasses import replace
 import numpy as np
 
 from analyzer.dataflow.writers import Writers
-from analyzer.findings.first_bad import lineage, regions
+from analyzer.findings.first_bad import gradients, lineage, regions
 from analyzer.findings.first_bad.answer import Source
 from analyzer.findings.first_bad.arithmetic import cause_of, fully_masked_row
-from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow, Origin
 from analyzer.findings.first_bad.meetings import births_behind
-from analyzer.findings.first_bad.onward import absorber
-from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN
+from analyzer.findings.first_bad.remedies.advice import Advice, Birth
+from analyzer.findings.first_bad.remedies.choice import advise, final
+from analyzer.findings.first_bad.remedies.settings import broken_setting
+from analyzer.findings.first_bad.scan import KIND_NAMES, LARGE, NAN, each_kind
 from analyzer.findings.first_bad.witness import BadElement, bad_element_of
-from analyzer.reading.model import Mark, Op, Value, own_frame
+from analyzer.reading.model import Op, own_frame
 from analyzer.reading.saved import saved_array
 from analyzer.reading.step import Step
 from analyzer.reading.trace import Trace
 from analyzer.words import contents, form, number, op_at, place
 from recorder.rules.facts import Cause
-from recorder.tracefile.schema import Kind, OpFlag, Role
-
-_AT_A_POLE = ("zero-over-zero", "division-by-zero", "log-of-zero", "zero-times-inf")
-_STEEP_NODES = ("Sqrt", "Pow", "Acos", "Asin", "Atan2", "Std", "Hypot", "Norm", "LinalgVectorNorm", "Cdist")
-_EIGEN_NODES = ("LinalgEig", "LinalgSvd")
-_HELD_ROLES = (Role.PARAMETER, Role.BUFFER, Role.STATE)
+from recorder.tracefile.schema import Kind, OpFlag
 
 
 def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
@@ -42,7 +38,13 @@ def describe(flow: Flow, carrier: Carrier, *, in_depth: bool = False) -> Source:
     else:
         element = bad_element_of(step, carrier)
         cause = _computed_cause(flow, step, carrier, element)
-        evidence = [*_witness_lines(element), *(_lineage_lines(flow, carrier, element, cause) if in_depth else ())]
+        evidence = _witness_lines(element)
+        if in_depth:
+            advice = _advice(flow, carrier, element, cause)
+            cause = cause._replace(remedy=advice.remedy)
+            evidence += filter(None, (*advice.evidence, _line_about_turn(carrier)))
+        else:
+            cause = cause._replace(remedy=final(Advice(), flow.writers[op.rank], op, cause).remedy)
     evidence += regions.rerun_lines(step, op, cause)
     return Source(op, kind, carrier.value, cause.slug, cause.explanation, cause.remedy, tuple(evidence))
 
@@ -59,13 +61,6 @@ def _in_words(kind: int) -> str:
     return "a large value" if kind == LARGE else KIND_NAMES[kind]
 
 
-def _holder(step: Step, value: Value) -> Mark | None:
-    """The mark that makes its storage a parameter, a buffer or optimizer state."""
-    storages = np.append(step.column("values", "storage"), -1)[step.column("marks", "value")]
-    marks = [step.mark(row) for row in np.flatnonzero(storages == value.storage).tolist()]
-    return next((mark for role in _HELD_ROLES for mark in marks if mark.role is role), None)
-
-
 def _unmade_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
     kind = _in_words(carrier.kind)
     if carrier.origin is Origin.EXPECTED:
@@ -73,6 +68,8 @@ def _unmade_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
     if carrier.origin is Origin.LITERAL and _stands_for_negative_determinant(step, carrier):
         remedy = "use `torch.linalg.slogdet` for the log of its magnitude, or keep the matrix positive definite"
         return Cause("log-of-negative", "log of a negative determinant", remedy)
+    if carrier.origin is Origin.LITERAL and carrier.op and (setting := broken_setting(step, carrier.op)):
+        return setting
     if carrier.origin is Origin.LITERAL:
         remedy = "look at the Python number that this line passes in: it was not computed by a recorded op"
         return Cause("literal", f"{kind} given as a Python number", remedy)
@@ -92,10 +89,10 @@ def _unmade_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
 
 def _outside_cause(trace: Trace, step: Step, carrier: Carrier) -> Cause:
     kind, value = _in_words(carrier.kind), carrier.value
-    holder, reader = _holder(step, value), carrier.op
+    holder, reader = lineage.holder(step, value), carrier.op
     role = holder and holder.role.name.lower()
     is_copied = reader and reader.outputs and reader.operator.facts.copies and carrier.origin is Origin.OUTSIDE
-    if reader and is_copied and not holder and (loaded := _holder(step, reader.outputs[0])):  # as by `load_state_dict`
+    if reader and is_copied and not holder and (loaded := lineage.holder(step, reader.outputs[0])):
         role, remedy = loaded.role.name.lower(), "check the checkpoint, or whatever else this line copies from"
         return Cause(f"broken-{role}", f"the {role} `{loaded.name}` was loaded with {kind} in it", remedy)
     follows_a_gap = not trace.has_step(step.number - 1) and step.number > trace.options.get("first_step", 0)
@@ -153,25 +150,30 @@ def _computed_cause(flow: Flow, step: Step, carrier: Carrier, element: BadElemen
     cause = cause_of(element)
     if cause.slug == "unknown" and op.operator.facts.attends and _has_masked_row(step, op):
         return fully_masked_row()
-    if cause.slug == "zero-over-zero" and _sums_no_targets(flow.writers[op.rank], element.values.get("self")):
-        remedy = "skip a batch that has no labels, or check what masks them"
-        return Cause("empty-mean", "every target is ignored, so the mean is over no elements", remedy)
+    if cause.slug in ("zero-over-zero", "empty-mean") and _has_no_targets(flow.writers[op.rank], element):
+        remedy = "skip a batch that has no labels, and check why it has none, as when truncation cuts them all off"
+        return Cause("empty-mean", "every label in this batch is ignored, so the mean is over no elements", remedy)
     operand = element.values.get(cause.zero or "") if cause.slug != "zero-times-inf" else None
     if operand and (lost := lineage.lost_epsilon(flow.writers[op.rank], operand)):
         explanation = f"{cause.explanation}: the epsilon {number(lost[1])} rounds to 0 in {lost[0].outputs[0].dtype}"
         return Cause(
             "epsilon-rounds-to-zero", explanation, "use an epsilon of 1e-4 or more, or compute this in float32"
         )
-    return _backward_cause(flow.run.trace(op.rank), op, cause) if op.node and not op.flags & OpFlag.OWN_STACK else cause
+    if op.node is None or op.flags & OpFlag.OWN_STACK:
+        return cause
+    first = _first_origin(carrier) if carrier.origin is None else None
+    is_from_mask = first is not None and first.origin is not Origin.COMPUTED
+    return gradients.backward_cause(flow.run.trace(op.rank), op, cause, is_from_mask=is_from_mask)
 
 
-def _sums_no_targets(writers: Writers, value: Value | None) -> bool:
-    """As a loss that is summed first and then divided by the count of labels does."""
-    write = writers.last(value) if value else None
-    if write is None or not write.op.operator.facts.picks_targets or write.value.layout.numel > 1:
+def _has_no_targets(writers: Writers, element: BadElement) -> bool:
+    """Also for a loss that is summed first, and then divided by the count of labels."""
+    write = writers.last(element.values["self"]) if "self" in element.values else None
+    loss = write.op if write and not element.facts.picks_targets else element.op
+    if not loss.operator.facts.picks_targets or loss.outputs[0].layout.numel > 1:
         return False
-    weight = write.op.outputs[-1].summary
-    return weight is not None and weight.max == 0
+    weight = loss.outputs[-1].summary
+    return weight is not None and weight.max == 0 and loss.inputs[0].layout.numel > 0
 
 
 def _has_masked_row(step: Step, op: Op) -> bool:
@@ -180,55 +182,14 @@ def _has_masked_row(step: Step, op: Op) -> bool:
     return any(rows.all(axis=-1).any() for rows in hidden)
 
 
-def _backward_cause(trace: Trace, op: Op, cause: Cause) -> Cause:
-    """What the arithmetic inside a built-in node means for the forward op that the user wrote."""
-    node, forward = op.node or "", trace.forward_op(op.step, op.node_index)
-    name = forward.operator.family if forward else node
-    if (
-        node.startswith("Logsumexp")
-        and cause.slug == "inf-minus-inf"
-        and forward
-        and forward.outputs[0].kinds == Kind.NEG_INF
-    ):
-        return fully_masked_row()._replace(explanation="the gradient of logsumexp over a row that is all -inf")
-    if node.startswith("Pow") and cause.slug == "log-of-negative":
-        remedy = "raise a positive base (`abs()` or `clamp`), or do not learn the exponent"
-        return Cause(cause.slug, "the gradient of an exponent takes the log of its base, which is negative", remedy)
-    if cause.slug not in (*_AT_A_POLE, "inf-over-inf"):
-        return cause
-    if (
-        forward
-        and any(value.kinds for value in (*forward.outputs, *forward.inputs))
-        and loss_is_finite(trace.step(op.step))
-        and not _saturates(trace.step(forward.step), forward)
-    ):
-        return _where_trap(forward, cause)
-    if node.startswith(_EIGEN_NODES):
-        remedy = "add a little noise to the diagonal, or use only the eigenvalues"
-        return Cause("repeated-eigenvalues", f"the gradient of {name} divides by the gap between equal values", remedy)
-    if node.startswith(_STEEP_NODES):
-        remedy = f"keep the operand off that point: add an epsilon inside the {name}, or clamp before it"
-        return Cause("infinite-slope", f"{name} has an infinite slope here: {cause.explanation}", remedy, cause.zero)
-    return cause
-
-
-def _saturates(step: Step, forward: Op) -> bool:
-    """Whether the inf that it made ended in the flat tail of an `exp` or the like, and not at a mask or a branch."""
-    made = [value for value in forward.outputs if value.kinds and not any(each.kinds for each in forward.inputs)]
-    ends = (absorber(step, value, forward.index + 1, None) for value in made)
-    return any(end is not None and end.operator.facts.exponential and not end.operator.facts.softmax for end in ends)
-
-
-def _where_trap(forward: Op, cause: Cause) -> Cause:
-    if any(value.kinds for value in forward.inputs):
-        explanation = "an operand's inf or nan left the loss finite, but it enters this gradient"
-        remedy = "keep it out of this op: apply an inf mask after the op, or replace those elements before it"
-    else:
-        explanation = "the forward inf or nan was discarded, but its branch is still differentiated"
-        remedy = "mask the operand before this op, not its result after: `f(torch.where(keep, x, 1.0))`"
-    if not any(value.kinds for value in forward.inputs[:1]):
-        remedy = forward.operator.facts.trap_remedy or remedy
-    return Cause("where-trap", f"{explanation}: {cause.explanation}", remedy, cause.zero)
+def _formula(element: BadElement) -> str | None:
+    numbers = [number(each) for each in element.numbers.values()]
+    if not numbers or not element.values.keys() <= element.numbers.keys():
+        return None
+    symbol = element.facts.symbol if len(numbers) == 2 else None
+    if symbol and (alpha := element.op.arguments.get("alpha", 1)) != 1:
+        numbers[1] = f"{number(float(alpha))} * {numbers[1]}"
+    return f" {symbol} ".join(numbers) if symbol else f"{element.family}({', '.join(numbers)})"
 
 
 def _witness_lines(element: BadElement) -> list[str]:
@@ -239,12 +200,7 @@ def _witness_lines(element: BadElement) -> list[str]:
     if element.kind != LARGE:
         spread = f"{summary.count(Kind(element.kind)):,} of {result.layout.numel:,} elements, {spread}"
     at = f"at {list(element.index)}" if element.index else ""
-    numbers = [number(each) for each in element.numbers.values()]
-    if numbers and element.values.keys() <= element.numbers.keys():
-        symbol = element.facts.symbol if len(numbers) == 2 else None
-        if symbol and (alpha := element.op.arguments.get("alpha", 1)) != 1:
-            numbers[1] = f"{number(float(alpha))} * {numbers[1]}"
-        formula = f" {symbol} ".join(numbers) if symbol else f"{element.family}({', '.join(numbers)})"
+    if formula := _formula(element):
         return [f"{at}{': ' * bool(at)}{formula}; {spread}"]
     operands = [
         f"{f'`{value.name}`' if value.name else name}: {form(value)}, {contents(value)}"
@@ -253,23 +209,28 @@ def _witness_lines(element: BadElement) -> list[str]:
     return [f"{at}{'; ' * bool(at)}{spread}", *(f"operand {operand}" for operand in operands[:5])]
 
 
-def _lineage_lines(flow: Flow, carrier: Carrier, element: BadElement, cause: Cause) -> list[str]:
-    op, writers = element.op, flow.writers[element.op.rank]
-    lines: list[str | None] = []
-    if cause.zero in element.values:
-        is_quotient = element.facts.divides and element.facts.divides[0]
-        what = "the divisor" if is_quotient and (op.node or "Div").startswith("Div") else "the operand"
-        what = "the other factor" if cause.explanation.endswith("0 * inf") else what
-        forward = flow.run.trace(op.rank).forward_op(op.step, op.node_index) if cause.slug == "infinite-slope" else None
-        zeros = [value for value in forward.inputs[:1] if value.summary and value.summary.zero] if forward else []
-        if zeros or not forward:
-            lines.append(lineage.zero_origin(writers, (zeros or [element.values[cause.zero or ""]])[0], what))
-    if cause.huge and (place := lineage.largest_operand(op, carrier.output)) is not None:
-        lines += [lineage.size_origin(writers, op.inputs[place]), lineage.growth(flow.run.trace(op.rank), op, place)]
-    if carrier.origin is None and (first := _first_origin(carrier)) and first.op:
-        verb = "came from outside, into" if first.origin is Origin.OUTSIDE else "was made in"
-        lines.append(f"the {_in_words(first.kind).removeprefix('a ')} {verb} {op_at(first.op)}")
-    return [line for line in lines if line]
+def _advice(flow: Flow, carrier: Carrier, element: BadElement, cause: Cause) -> Advice:
+    """Where the forward op had gone bad already, the advice is on that."""
+    op = element.op
+    trace, writers = flow.run.trace(op.rank), flow.writers[op.rank]
+    if cause.slug == "empty-mean" and _has_no_targets(writers, element):
+        return Advice(cause.remedy)
+    if op.node is None or op.flags & OpFlag.OWN_STACK or not (hidden := gradients.flattened(trace, op)):
+        return advise(Birth(trace, writers, element, cause), carrier.output)
+    forward, end = hidden
+    output, made = next(pair for pair in enumerate(forward.outputs) if pair[1].kinds)
+    kind = next(iter(each_kind(made.kinds)))
+    first = bad_element_of(flow.step_of(forward), Carrier(forward, made, kind, output, origin=Origin.COMPUTED))
+    advice = advise(Birth(trace, writers, first, cause_of(first)), output)
+    line = f"the forward `{_formula(first) or first.family}` gave {KIND_NAMES[kind]}"
+    return advice._replace(evidence=(f"{line}, which {op_at(end)} hid from the loss", *advice.evidence))
+
+
+def _line_about_turn(carrier: Carrier) -> str | None:
+    if carrier.origin is not None or (first := _first_origin(carrier)) is None or first.op is None:
+        return None
+    verb = "came from outside, into" if first.origin is Origin.OUTSIDE else "was made in"
+    return f"the {_in_words(first.kind).removeprefix('a ')} {verb} {op_at(first.op)}"
 
 
 def _first_origin(carrier: Carrier) -> Carrier | None:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -98,5 +99,10 @@ class Optimizers(Listener):
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    numbers = {key: item for key, item in group.items() if type(item) in (int, float)}
-    return {key: json_number(number) for key, number in numbers.items()}
+    """A schedule may leave NumPy's numbers."""
+    numbers: dict[str, Any] = {key: item for key, item in group.items() if isinstance(item, Real)}
+    return {
+        key: item if type(item) is int else json_number(float(item))
+        for key, item in numbers.items()
+        if type(item) is not bool
+    }

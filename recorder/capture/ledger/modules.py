@@ -13,7 +13,7 @@ from recorder.capture.ledger.values import Values
 from recorder.internals.private import Unobserved
 from recorder.stacks.modules import is_built, named_parts, named_tensors, running_modules
 from recorder.stacks.sites import Site, module_in
-from recorder.stacks.variables import user_variables
+from recorder.stacks.variables import attributes_of_callers, user_scopes, user_variables
 from recorder.tracefile.schema import NO_TEXT, Role, ValueFlag
 from recorder.tracefile.strings import Strings
 
@@ -48,16 +48,19 @@ class Modules:
             return self._throwaways[stack_id, type(module)]
         running = running_modules()
         variables = [(name, item) for name, item in user_variables() if issubclass(type(item), Module)]
+        held = [(name, item) for name, item in attributes_of_callers() if issubclass(type(item), Module)]
         known = [root for root, _, _ in self._live_roots()]
         visible = {id(each): each for each in chain(known, running, (item for _, item in variables), [module])}
         parts = {key: {id(part) for part in _parts(each)} for key, each in visible.items()}
         root = max((each for key, each in visible.items() if id(module) in parts[key]), key=lambda m: len(parts[id(m)]))
-        label = _label(root, variables)
+        has_twin = any(_are_twins(root, each) for each in chain(visible.values(), (each for _, each in held)))
+        label = _label(root, [*_outermost_first(), *held, *variables] if has_twin else variables)
         if root is module and not _has_contents(module):  # such as `nn.Softmax()(x)`, made anew for each call
             name_id = self._throwaways[stack_id, type(module)] = self._strings.id_of(label)
             return name_id
         others = [each for key, each in visible.items() if key not in parts[id(root)] and _has_contents(each)]
-        self._add_root(root, label, may_go_unprefixed=len(parts[id(root)]) > 1 or not others)
+        is_main = len(parts[id(root)]) > 1 or not others
+        self._add_root(root, label, may_go_unprefixed=is_main and (not has_twin or _is_being_trained(root)))
         for entry in self._given_names():
             self._name_parts(*entry)
         return self._name_ids[id(module)]
@@ -114,6 +117,30 @@ def _label(root: Module, variables: list[tuple[str, Module]]) -> str:
     unnamed = [part for path, part in named_parts(root) if not path]  # the root, and the model inside its wrappers
     names = (name for name, item in variables if item is root and name != "self" and name not in unnamed[-1]._modules)
     return next(names, type(unnamed[-1]).__name__)
+
+
+def _are_twins(root: Module, other: Module) -> bool:
+    """As a policy and its reference are, or a model and its moving average."""
+    if other is root or not (_has_contents(root) and is_built(other)):
+        return False
+    kinds = [[type(part) for path, part in named_parts(each) if not path][-1] for each in (root, other)]
+    is_torchs = kinds[0].__module__.startswith("torch.nn.")  # two `Sequential`s need have nothing in common
+    is_alike = not is_torchs or _outline(root) == _outline(other)
+    return kinds[0] is kinds[1] and is_alike and not any(part is other for part in _parts(root))
+
+
+def _outline(module: Module) -> list[tuple[str, torch.Size]]:
+    with Unobserved():
+        return [(name, tensor.shape) for _, name, tensor in named_tensors(module, "")]
+
+
+def _is_being_trained(root: Module) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for _, _, tensor in named_tensors(root, ""))
+
+
+def _outermost_first() -> list[tuple[str, Module]]:
+    """Both twins have one name in a function that takes either."""
+    return [(name, item) for scope in user_scopes()[::-1] for name, item in scope if issubclass(type(item), Module)]
 
 
 def _parts(module: Module) -> Iterator[Module]:

@@ -58,7 +58,7 @@ def test_the_answer_has_the_line_the_numbers_and_what_to_do(trace):
         "the divisor underflowed to 0 in `aten.exp` at test_command.py:",
         "reached the loss 1 op later",
         "1 other source of inf did no harm",
-        "help: keep the divisor away from 0",
+        "help: stay in log space",
     ):
         assert words in result.output
 

@@ -77,12 +77,12 @@ def discards_an_overflow(h):
     return torch.where(h > 0, h, grown)
 
 
-@fault("where-trap", "stable form", "backward")
+@fault("where-trap", "mask before the `exp`", "backward")
 def trap_under_checkpoint(h):
     return checkpoint(discards_an_overflow, h, use_reentrant=False)
 
 
-@fault("where-trap", "stable form", "backward")
+@fault("where-trap", "mask before the `exp`", "backward")
 def trap_under_reentrant_checkpoint(h):
     return checkpoint(discards_an_overflow, h, use_reentrant=True)
 

@@ -1,0 +1,25 @@
+"""Advice on an operand that is too large."""
+
+from analyzer.findings.first_bad import lineage
+from analyzer.findings.first_bad.remedies import parameters
+from analyzer.findings.first_bad.remedies.advice import Advice, Birth
+
+
+def for_size(birth: Birth, place: int) -> Advice:
+    op = birth.element.op
+    origin, trail = lineage.size_origin(birth.writers, op.inputs[place])
+    evidence = origin, lineage.growth(birth.trace, op, place)
+    if trail is None or birth.cause.slug == "large":
+        return Advice(evidence=evidence)
+    name = parameters.name_of(birth.trace, trail.value)
+    if name and parameters.is_small(trail.value) and birth.element.facts.exponential:
+        return parameters.extreme(birth.trace, trail.value, name)
+    if birth.element.result.layout.itemsize < 4 and birth.element.result.dtype != "bfloat16":
+        return Advice(evidence=evidence)  # a wider dtype is the usual cure
+    if name:
+        is_first = trail.value.step == birth.trace.options.get("first_step", 0)
+        grown = f"training has made `{name}` this large: lower the learning rate, or clip the gradients"
+        return Advice(f"check how `{name}` is initialised or loaded" if is_first else grown, evidence=evidence)
+    if lineage.is_from_outside(birth.writers, trail):
+        return Advice("the size comes in with the data: normalise that input, or drop its outliers", evidence=evidence)
+    return Advice(evidence=evidence)
