@@ -78,5 +78,5 @@ def _reach(flow: Flow, cases: list[Case], distance: int | None, source: Source) 
     if len(gradients) > (harm.role == "gradient"):
         known = {mark.name for mark in flow.run.trace(harm.rank).step(harm.step).marks(Role.GRADIENT)}
         if all(known):  # those without a name cannot be told apart, so there is no true count
-            line += f", then the gradients of {len(gradients)} of {counted(len(known), 'parameter')}"
+            line += f", then the gradients of {len(gradients & known)} of {counted(len(known), 'parameter')}"
     return line

@@ -17,7 +17,7 @@ SAYS = {
     "scripts/hf_batch_has_no_labels": ["every label in this batch is ignored", "skip a batch"],
     "scripts/ppo_std_collapses": ["the parameter `log_std` has sunk from 0.0 to -4", " steps", "bound `log_std`"],
     "scripts/polynomial_rate_past_the_end": ["the learning rate is nan", "`lr` of `optimizer`"],
-    "scripts/orpo_certain_answer": ["the forward `log1p(-1.0)`", "stable form", "expm1"],
+    "scripts/orpo_certain_answer": ["the forward `log1p(-1.0)`", "stable form", "expm1", "3 of 3 parameters"],
     "scripts/collapsed_std_is_no_where_trap": ["the parameter `log_std` has held -100.0 from the start"],
     "first_bad/shampoo_eigenvalue_clamped_to_zero": ["raise its lower bound"],
     "scripts/average_after_update": ["a Python number"],
