@@ -231,6 +231,7 @@ _op("dot vdot mv", "multiplies")
 _op("sigmoid", log_form="`F.logsigmoid(x)`", complement_form="`torch.sigmoid(-x)`, or `F.logsigmoid(-x)` for its log")
 _op("softmax safe_softmax", log_form="`log_softmax`", complement_form="the sum of the other classes' probabilities")
 _op("exp", log_form="its operand", complement_form="`-torch.expm1(x)`, with `x` in float32 and clamped below 0")
+_op("tanh", complement_form="`2 * (math.log(2) - x - F.softplus(-2 * x))` is the log of `1 - tanh(x) ** 2`")
 _op("prod cumprod", log_form="a sum of logs")
 
 # Between ranks.

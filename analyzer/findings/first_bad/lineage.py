@@ -175,29 +175,32 @@ def largest_operand(op: Op, output: int | None) -> int | None:
     return max(read_places(op, output), key=lambda place: _peak(op.inputs[place]), default=None)
 
 
-def size_origin(writers: Writers, value: Value) -> tuple[str | None, Trail | None]:
-    """Goes back along the largest operands of the step, and names the op at which the size jumped most.
+class Size(NamedTuple):
+    words: str | None = None
+    jumper: Write | None = None  # where it jumped most
+    source: Trail | None = None  # if no op did much, and it was there from the step's beginning
 
-    The trail is given if no op did much, and the size was there from the step's beginning.
-    """
+
+def size_origin(writers: Writers, value: Value) -> Size:
+    """Goes back along the largest operands of the step."""
     peak, current = _peak(value), value
-    jump, jumper = 1.0, ""
+    jump, found = 1.0, Size()
     for _ in range(_MAX_HOPS):
         write = writers.last(current)
         place = largest_operand(write.op, write.output) if write and write.op.step == value.step else None
         if write is None or place is None:
             if _peak(current) > max(jump, 10, peak / 100):
                 holds = f"{describe(current)} holds up to {number(_peak(current))}"
-                return f"the size comes from {_maker(write, value.step)}: {holds}", Trail(current, write)
+                return Size(f"the size comes from {_maker(write, value.step)}: {holds}", None, Trail(current, write))
             break
         before, after = _peak(write.op.inputs[place]), _peak(write.value)
         if after / max(before, 1.0) > jump:
-            jump, jumper = after / max(before, 1.0), f"{op_at(write.op)}, from {number(before)} to {number(after)}"
+            jump, where = after / max(before, 1.0), f"{op_at(write.op)}, from {number(before)} to {number(after)}"
+            found = Size(f"the largest operand reaches {number(peak)}; its size jumped most in {where}", write)
         if before <= 10:
             break
         current = write.op.inputs[place]
-    jumped = f"the largest operand reaches {number(peak)}; its size jumped most in {jumper}"
-    return jumped if jump > 2 else None, None
+    return found if jump > 2 else Size()
 
 
 def _maker(write: Write | None, step: int) -> str:

@@ -121,6 +121,24 @@ def test_a_clamp_is_advised_only_for_rounding(number, says, tmp_path):
     assert says in culprit_of(lambda: x.sqrt().sum(), tmp_path).remedy
 
 
+@pytest.mark.parametrize(
+    ("loss", "says"),
+    [
+        (lambda x: x.sin() / x, SINGULAR),
+        (lambda x: (1 - x.cos()) / x**2, SINGULAR),
+        (lambda x: (1 - (x + 20).tanh() ** 2).log(), "F.softplus(-2 * x)"),
+        (lambda x: (x - 200).sigmoid().log(), "take `F.logsigmoid(x)` in place of this log"),
+        (lambda x: (x - 0.5).relu().log(), "use `softplus`"),
+        (lambda x: x[:, None] / x[:, None].pow(2).sum(1, keepdim=True).sqrt(), "`F.normalize`"),
+        (lambda x: 1 / (x - 95).exp(), "bound the operand of `aten.exp`"),
+        (lambda x: (1e5 / (x - 60).exp()) * 1e20, "bound the operand of `aten.exp`"),
+    ],
+)
+def test_a_formula_gets_the_advice_for_its_kind(loss, says, tmp_path):
+    x = torch.tensor([0.0, 1.0])
+    assert_says(culprit_of(lambda: loss(x).sum(), tmp_path), [says])
+
+
 class Policy(nn.Module):
     def __init__(self):
         super().__init__()

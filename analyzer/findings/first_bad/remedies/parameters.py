@@ -1,7 +1,7 @@
 """A parameter as the origin of a zero or a size, and how it got there."""
 
 from analyzer.findings.first_bad import lineage
-from analyzer.findings.first_bad.remedies.advice import Advice
+from analyzer.findings.first_bad.remedies.advice import Advice, Birth
 from analyzer.reading.model import Value
 from analyzer.reading.trace import Trace
 from analyzer.words import counted, number
@@ -41,6 +41,13 @@ def extreme(trace: Trace, value: Value, name: str) -> Advice:
         change = f"from {number(before)} to {number(now)} over {counted(value.step - start[0], 'step')}"
         course = f"the parameter `{name}` has {'sunk' if sinks else 'grown'} {change}"
     return Advice(f"bound `{name}`: clamp it where it is used, or give it a lower learning rate", evidence=(course,))
+
+
+def behind(birth: Birth, exponent: Value) -> Advice | None:
+    """If the operand of an `exp` or the like is a parameter."""
+    source = lineage.unmoved(birth.writers, exponent).value
+    name = name_of(birth.trace, source) if source.summary else None
+    return extreme(birth.trace, source, name) if name else None
 
 
 def is_small(value: Value) -> bool:

@@ -1,14 +1,17 @@
 """Advice on an operand that is too large."""
 
+from analyzer.dataflow.writers import Write
 from analyzer.findings.first_bad import lineage
-from analyzer.findings.first_bad.remedies import parameters
+from analyzer.findings.first_bad.remedies import parameters, zeros
 from analyzer.findings.first_bad.remedies.advice import Advice, Birth
 
 
 def for_size(birth: Birth, place: int) -> Advice:
     op = birth.element.op
-    origin, trail = lineage.size_origin(birth.writers, op.inputs[place])
+    origin, jumper, trail = lineage.size_origin(birth.writers, op.inputs[place])
     evidence = origin, lineage.growth(birth.trace, op, place)
+    if jumper and (advice := _at_the_jump(birth, jumper)):
+        return advice._replace(evidence=(*evidence, *advice.evidence))
     if trail is None or birth.cause.slug == "large":
         return Advice(evidence=evidence)
     name = parameters.name_of(birth.trace, trail.value)
@@ -23,3 +26,10 @@ def for_size(birth: Birth, place: int) -> Advice:
     if lineage.is_from_outside(birth.writers, trail):
         return Advice("the size comes in with the data: normalise that input, or drop its outliers", evidence=evidence)
     return Advice(evidence=evidence)
+
+
+def _at_the_jump(birth: Birth, jumper: Write) -> Advice | None:
+    facts, operands = jumper.op.operator.facts, lineage.operands_of(jumper)
+    if facts.ratio:
+        return zeros.for_tiny(birth, operands[-1])
+    return parameters.behind(birth, operands[0]) if facts.exponential else None

@@ -1,13 +1,13 @@
 """Advice on an operand that is 0, or nearly. An epsilon is advised only where 0 is an ordinary value."""
 
 from collections.abc import Callable
-from itertools import permutations
+from itertools import chain, pairwise, permutations
 
 from analyzer.findings.first_bad import lineage
 from analyzer.findings.first_bad.lineage import Trail
 from analyzer.findings.first_bad.remedies import parameters
 from analyzer.findings.first_bad.remedies.advice import Advice, Birth
-from analyzer.reading.model import Value
+from analyzer.reading.model import Op, Value
 from analyzer.words import op_at, place
 
 _SELECT = "give those elements their own value with `torch.where`, and divide by 1 there"
@@ -19,7 +19,8 @@ def for_zero(birth: Birth, operand: Value, what: str) -> Advice:
         return advice
     trail = lineage.trail_of_zero(birth.writers, operand)
     if lineage.is_all_zeros(trail.value) and (name := parameters.name_of(birth.trace, trail.value)):
-        return parameters.all_zeros(birth.trace, trail.value, name)
+        advice = parameters.all_zeros(birth.trace, trail.value, name)
+        return Advice(evidence=advice.evidence) if birth.cause.slug == "infinite-slope" else advice
     rules = _FOR_SLOPES if birth.cause.slug == "infinite-slope" else _FOR_POLES
     advice = next(filter(None, (rule(birth, trail) for rule in rules)), Advice())
     return advice._replace(evidence=(lineage.zero_origin(birth.writers, trail, what), *advice.evidence))
@@ -31,15 +32,13 @@ def for_python_zero(birth: Birth) -> Advice:
 
 
 def for_tiny(birth: Birth, operand: Value) -> Advice | None:
-    """Where it is the `exp` of a parameter, as a spread or a temperature is."""
+    """Where it is the `exp` of something, as a spread or a temperature is."""
     maker = lineage.trail_of_tiny(birth.writers, operand).maker
     if maker is None or not maker.op.operator.facts.never_zero:
         return None
-    source = lineage.unmoved(birth.writers, lineage.operands_of(maker)[0]).value
-    if not (source.summary and (name := parameters.name_of(birth.trace, source))):
-        return None
-    advice = parameters.extreme(birth.trace, source, name)
-    return advice._replace(evidence=(f"it is that small because of {op_at(maker.op)}", *advice.evidence))
+    remedy = f"bound the operand of {op_at(maker.op)} from below, as with a clamp"
+    advice = parameters.behind(birth, lineage.operands_of(maker)[0]) or Advice(remedy, maker.op)
+    return advice._replace(evidence=(f"a number is almost 0 because of {op_at(maker.op)}", *advice.evidence))
 
 
 def _takes_log(birth: Birth) -> bool:
@@ -49,10 +48,12 @@ def _takes_log(birth: Birth) -> bool:
 def _rounded_to_one(birth: Birth, operand: Value) -> Advice | None:
     """The operand is the `p` of `1 - p`, or of `log1p(-p)`."""
     maker = lineage.unmoved(birth.writers, operand).maker
+    if maker and maker.op.operator.facts.is_power:
+        maker = lineage.unmoved(birth.writers, maker.op.inputs[0]).maker
     if maker is None or not (form := maker.op.operator.facts.complement_form):
         return None
     evidence = f"the result of {op_at(maker.op)} has rounded to 1 in {maker.value.dtype}"
-    remedy = f"use a stable form for 1 - {maker.op.operator.family}(x): {form}"
+    remedy = f"use a stable form in place of subtracting {maker.op.operator.family}(x) from 1: {form}"
     return Advice(remedy, birth.element.op, (evidence,))
 
 
@@ -66,7 +67,7 @@ def _underflow(birth: Birth, trail: Trail) -> Advice | None:
     if trail.maker is None or not lineage.underflows(trail.maker):
         return None
     normalises = any(op.operator.facts.sums for op in trail.passed)
-    if not normalises and (advice := for_tiny(birth, trail.value)):
+    if not (normalises or (_takes_log(birth) and not trail.passed)) and (advice := for_tiny(birth, trail.value)):
         return advice
     op = trail.maker.op
     if form := op.operator.facts.log_form:
@@ -76,12 +77,23 @@ def _underflow(birth: Birth, trail: Trail) -> Advice | None:
 
 
 def _singular_formula(birth: Birth, trail: Trail) -> Advice | None:
-    has_root = any(op.operator.facts.has_roots for op in trail.ops)
+    has_root = any(op.operator.facts.has_roots for op in (*trail.ops, *_behind_dividend(birth)))
     is_singular = has_root or (trail.maker and lineage.divides_by_inf(trail.maker)) or _divides_by_itself(birth)
     if not is_singular or _takes_log(birth):
         return None
     remedy = "the formula is singular here, so treat this case apart: use its limit, or a simpler formula"
     return Advice(f"{remedy}. An epsilon would give a wrong number", birth.element.op)
+
+
+def _behind_dividend(birth: Birth) -> list[Op]:
+    """The ops that made the 0 above the line, and the ones before those, such as the `cos` of `1 - cos(x)`."""
+    dividend = birth.element.values.get("self") if birth.cause.slug == "zero-over-zero" else None
+    if dividend is None or birth.element.op.node:
+        return []
+    trail = lineage.trail_of_zero(birth.writers, dividend)
+    before = map(birth.writers.last, lineage.operands_of(trail.maker)) if trail.maker else ()
+    ops = [*trail.ops, *(write.op for write in before if write)]
+    return [] if any(op.operator.facts.reduces for op in trail.passed[:1]) else ops
 
 
 def _divides_by_itself(birth: Birth) -> bool:
@@ -122,13 +134,17 @@ def _no_spread(birth: Birth, trail: Trail) -> Advice | None:
 
 
 def _no_length(birth: Birth, trail: Trail) -> Advice | None:
-    op = next((op for op in trail.ops if op.operator.facts.measures_length), None)
+    pairs = pairwise(trail.ops)
+    roots_of_sums = (op for op, inner in pairs if op.operator.family == "sqrt" and inner.operator.facts.sums)
+    op = next(chain((op for op in trail.ops if op.operator.facts.measures_length), roots_of_sums), None)
     remedy = "a vector has no length, and so no direction: clamp the norm as `F.normalize` does, or skip such vectors"
     return Advice(remedy, op) if op and not _takes_log(birth) else None
 
 
 def _clamped_at_zero(birth: Birth, trail: Trail) -> Advice | None:
     op = trail.maker and trail.maker.op
+    if op and op.operator.family == "relu" and birth.cause.slug in ("log-of-zero", "division-by-zero"):
+        return Advice(f"{op_at(op)} gives 0 for every negative number: use `softplus` for what must be positive", op)
     if op is None or op.operator.family not in ("clamp", "clamp_min") or op.arguments.get("min") != 0:
         return None
     return Advice(f"the clamp at {place(op.location)} allows 0: raise its lower bound to a small positive number", op)
@@ -159,9 +175,9 @@ _FOR_POLES: tuple[_Rule, ...] = (
     _complement,
     _underflow,
     _singular_formula,
+    _no_length,
     _nothing_selected,
     _no_spread,
-    _no_length,
     _clamped_at_zero,
     _in_the_data,
     _any_division,
