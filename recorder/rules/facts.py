@@ -4,6 +4,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+Kernel = Literal["adam", "ctc", "determinant", "histogram", "pivot", "triangular", "variance", "weight_norm"]
+
 
 class Cause(NamedTuple):
     slug: str
@@ -47,6 +49,7 @@ class Facts(NamedTuple):
     collective: bool = False
     role: Literal["send", "receive", "batch", "reduce", "broadcast", "wait", None] = None  # among ranks
     replayable: bool = False
+    looks_up: bool = False  # its floats become addresses, and its kernel may crash on one that is rounded otherwise
 
     # What it computes.
     moves: bool = False  # picks or rearranges elements
@@ -81,8 +84,9 @@ class Facts(NamedTuple):
     # How it makes an inf or a nan.
     fails: tuple[Fails, ...] = ()  # of a pointwise op; the first that holds is the cause
     divides: tuple[str | None, str] | None = None  # the arguments above and below the line; None stands for 1
-    kernel: Literal["adam", "ctc", "determinant", "pivot", "variance", "weight_norm", None] = None  # see `first_bad`
-    no_pole: bool = False  # from finite operands, it gives an inf only by overflowing
+    kernel: Kernel | None = None  # see `first_bad`
+    solves: str | None = None  # the argument that holds the matrix, or its factors
+    no_pole: bool = False  # from finite operands that pass no test in `fails`, it gives an inf only by overflowing
     adds_row: bool = False  # so that infs of both signs give nan
     growth: Growth = Growth.ANY
     overflow_remedy: str | None = None

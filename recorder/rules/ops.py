@@ -54,6 +54,15 @@ def _log(name: str, pole: float = 0) -> tuple[Fails, Fails]:
     return Fails(name, lambda x: x == pole, of_zero), Fails(name, lambda x: x < pole, _LOG_OF_NEGATIVE)
 
 
+def _gamma_poles(of: str = "self") -> tuple[Fails, Fails]:
+    at_zero = _GAMMA_POLE._replace(zero=of)
+    return Fails(of, lambda x: x == 0, at_zero), Fails(of, lambda x: x < 0 and x % 1 == 0, _GAMMA_POLE)
+
+
+def _meets_gamma_pole(x: float, dimensions: float) -> bool:
+    return any(x - half / 2 <= 0 and (x - half / 2) % 1 == 0 for half in range(int(dimensions)))
+
+
 _NEVER, _PRODUCT, _QUOTIENT = Growth.NEVER, Growth.PRODUCT, Growth.QUOTIENT
 _LOG_OF_NEGATIVE = Cause("log-of-negative", "log of a negative number", "make the operand positive first, or clamp it")
 _USE_PROBABILITIES = "p * log(p) needs probabilities; if `kl_div` is given log-probabilities, pass `log_target=True`"
@@ -61,6 +70,12 @@ _P_LOG_P = Fails("self other", lambda x, y: x == y < 0, _LOG_OF_NEGATIVE._replac
 _CLAMP_BASE = "clamp the base at a small positive number, or raise its `abs()` and restore the sign"
 _NO_ROOT = Cause("out-of-domain", "a negative number to a fractional power", _CLAMP_BASE)
 _ROOT_OF_NEGATIVE = Fails("self exponent", lambda x, power: x < 0 and power % 1, _NO_ROOT)
+_KEEP_POSITIVE = "keep the operand above 0: a count needs its `+ 1`, and a concentration a lower bound"
+_GAMMA_POLE = Cause("out-of-domain", "{0} is a pole of {op}", _KEEP_POSITIVE)
+_MULTIVARIATE_POLE = _GAMMA_POLE._replace(remedy="keep the operand above (p - 1) / 2")
+_NO_SHAPE = Cause("out-of-domain", "{op} is not defined at ({0}, {1})", "keep the first above 0, the second at least 0")
+_DIVERGES = Cause("out-of-domain", "the series of {op} diverges for an exponent of {0}", "keep the exponent above 1")
+_USE_SCALED = "use the scaled form, `i0e` or `i1e`, and add the operand's magnitude to its log"
 _USE_LOGS = "clamp the operand, or stay in log space (`logsumexp`, `softplus`, a sum of logs)"
 _SUM = "sums no_pole keeps_sign along_dim cancels reduces"
 _ADDITION = "adds keeps_non_finite no_pole cancels"
@@ -96,6 +111,7 @@ _op("unsafe_index take masked_select index_put_impl index_copy diag_embed", "mov
 _op("scatter masked_scatter slice_scatter select_scatter", "moves")
 _op("index_put", "moves no_pole mends")
 _op("index_add scatter_add", "no_pole cancels")
+_op("scatter scatter_reduce index_reduce put index_put_impl *index_put_accumulate", "no_pole")
 _op("index index_* gather take put scatter scatter_* embedding embedding_bag* nll_loss*_forward", "checks_indices")
 
 # Arithmetic.
@@ -123,7 +139,8 @@ _op("expm1", "no_pole exponential", overflow_remedy=_USE_LOGS)
 _op("log log2", "logarithm steep", fails=_log("self"))
 _op("log10", "logarithm steep decibels", fails=_log("self"))
 _op("log1p", "logarithm steep", fails=_log("self", pole=-1))
-_op("xlogy", fails=(_P_LOG_P, *_log("other")))
+_op("xlogy", "no_pole", fails=(_P_LOG_P, *_log("other")))
+_op("special_xlog1py", "no_pole", fails=_log("other", pole=-1))
 _op("logit", "steep", fails=_domain(0, 1, has_poles=True))
 _op("acos asin", "steep", fails=_domain(-1, 1))
 _op("atanh", "steep", fails=_domain(-1, 1, has_poles=True))
@@ -138,6 +155,20 @@ _op("clamp_max nan_to_num", "mends", growth=_NEVER)
 _op("maximum", "commutes", mask="skips")
 _op("minimum eq ne logical_and logical_or bitwise_and bitwise_or", "commutes")
 _op("gt ge lt le", "compares")
+_op("hypot ldexp rad2deg round normal", "no_pole")
+
+# Special functions.
+_op("lgamma", "no_pole", fails=_gamma_poles())
+_op("digamma polygamma", fails=_gamma_poles())
+_op("mvlgamma", "pointwise no_pole", fails=(Fails("self p", _meets_gamma_pole, _MULTIVARIATE_POLE),))
+_op("igamma igammac", fails=(Fails("self other", lambda a, x: a < 0 or x < 0 or a == x == 0, _NO_SHAPE),))
+_op("special_zeta", fails=(Fails("self", lambda x: x <= 1, _DIVERGES), *_gamma_poles("other")))
+_op("special_ndtri logit_backward", fails=_domain(0, 1, has_poles=True))
+_op("special_entr", "no_pole", fails=_domain(0))
+_op("special_bessel_y? special_modified_bessel_k?", fails=_domain(0, has_poles=True))
+_op("special_scaled_modified_bessel_k?", fails=_domain(0, of="x", has_poles=True))
+_op("i0 special_i1 special_modified_bessel_i?", "no_pole", overflow_remedy=_USE_SCALED)
+_op("special_erfcx special_*_polynomial_*", "no_pole")
 
 # Reductions, and what chooses or reads out.
 _op("sum", f"{_SUM} adds_row sums_zeros runs_alone")
@@ -168,6 +199,7 @@ _op("bernoulli", "decides refuses overwrites_self")
 _op("normal", "refuses overwrites_self")
 _op("binomial standard_gamma sample_dirichlet histogram histogramdd_bin_edges assert_async", "refuses")
 _op("histc", "refuses jumps")
+_op("histogram histogramdd_from_bin_*", kernel="histogram")
 _op("local_scalar_dense", "runs_alone", gives="number")
 _op("item", gives="number")
 _op("is_nonzero equal allclose", gives="truth")
@@ -181,7 +213,18 @@ _op("dot", "sums no_pole commutes")
 _op("mv addmv linear matmul cdist_forward euclidean_dist linalg_matrix_exp", "no_pole")
 _op("cholesky inverse linalg_cholesky linalg_inv linalg_solve linalg_svd linalg_svdvals linalg_lstsq", "refuses")
 _op("linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_pinv", "refuses")
-_op("linalg_inv_ex linalg_solve_ex", kernel="pivot")
+_op(
+    "addbmm addr vdot trace trilinear linalg_cross ormqr linalg_householder_product fft_?2? dist pdist_forward",
+    "no_pole",
+)
+_op("linalg_det", "no_pole", overflow_remedy="use `torch.linalg.slogdet`, which gives the log of its magnitude")
+_op("linalg_inv_ex linalg_solve_ex", kernel="pivot", solves="A")
+_op("linalg_solve_triangular", kernel="triangular", solves="self")
+_op("triangular_solve", kernel="triangular", solves="A")
+_op("cholesky_solve", kernel="triangular", solves="input2")
+_op("cholesky_solve_helper", kernel="triangular", solves="A")
+_op("linalg_lu_solve", kernel="triangular", solves="LU")
+_op("linalg_ldl_solve", kernel="triangular", solves="LD")
 _op("linalg_slogdet", kernel="determinant")
 
 # Layers, losses and optimizers.
@@ -197,6 +240,15 @@ _op("threshold threshold_backward hardshrink softshrink_backward", "jumps")
 _op("hardswish_backward hardsigmoid_backward prelu_kernel_backward", "jumps")
 _op("convolution convolution_backward", "no_pole tf32")
 _op("native_layer_norm native_group_norm fused_rms_norm *batch_norm native_batch_norm_legit*", kernel="variance")
+_op("batch_norm_with_update batch_norm_no_update", kernel="variance")
+_op(
+    "*avg_pool?d *avg_pool?d_backward *max_pool?d*_backward upsample_* *_pad?d_backward col2im unfold_backward",
+    "no_pole",
+)
+_op("grid_sampler_?d* native_layer_norm_backward native_group_norm_backward", "no_pole")
+_op("gelu glu hardswish leaky_relu prelu_kernel* native_dropout_backward fused_sgd", "no_pole")
+_op("embedding_bag embedding_bag_forward_only embedding_bag_*backward binary_cross_entropy_with_logits", "no_pole")
+_op("*grid_sampler* fractional_max_pool*", "looks_up")
 _op("weight_norm_interface", kernel="weight_norm")
 _op("cudnn_batch_norm mkldnn_rnn_layer", scratch=(3,))
 _op("cudnn_rnn", "tf32", scratch=(3, 4))
@@ -218,6 +270,8 @@ _op("binary_cross_entropy", "elementwise_loss averages refuses steep")
 _op("binary_cross_entropy_backward", "elementwise_loss steep")
 _op("binary_cross_entropy_with_logits", "elementwise_loss averages")
 _op("nll_loss_forward", "averages no_pole")
+_op("nll_loss2d_forward multi_margin_loss* multilabel_margin_loss*", "no_pole")
+_op("soft_margin_loss", "no_pole", overflow_remedy="use `F.softplus(-target * input)`, which is the same and stable")
 _op("ctc_loss", kernel="ctc", scratch=(1,))
 _op("fused_adam fused_adamw", "pointwise steep", kernel="adam", growth=_QUOTIENT)
 _op("fused_adagrad", "pointwise steep")

@@ -4,19 +4,31 @@ import math
 from collections.abc import Callable
 
 from analyzer.findings.first_bad.kernels import kernel_cause
-from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN, NEG_INF
+from analyzer.findings.first_bad.overflows import cured_by_float64, overflow, overflow_of_terms, plain_overflow
+from analyzer.findings.first_bad.scan import INF, KIND_NAMES, LARGE, NAN
 from analyzer.findings.first_bad.witness import BadElement
 from analyzer.reading.dtypes import FLOAT_LIMITS
+from analyzer.reading.saved import saved_array
 from analyzer.words import number
 from recorder.rules.facts import Cause
+
+_MEAN = 1  # among a loss's reductions
 
 
 def _from_table(element: BadElement) -> Cause | None:
     for arguments, test, cause in element.facts.fails:
-        operands = [element.numbers[name] for name in arguments.split() if name in element.numbers]
-        if len(operands) == len(arguments.split()) and test(*operands):
+        if (operands := element.numbers_for(arguments)) is not None and test(*operands):
             return cause._replace(explanation=cause.explanation.format(*map(number, operands), op=element.family))
     return None
+
+
+def _at_complex_zero(element: BadElement, above: str | None, below: str) -> tuple[float | None, float | None]:
+    """A complex result has no witness. These are the magnitudes where a saved divisor is 0, if it is anywhere."""
+    operands = (element.values.get(name or "") for name in (above, below))
+    tops, bottoms = (saved_array(element.step, each) if each else None for each in operands)
+    if bottoms is None or bottoms.all() or not element.operands_are_finite:
+        return None, None
+    return (0.0 if tops is not None and not (tops * (bottoms == 0)).any() else None), 0.0
 
 
 def _division(element: BadElement) -> Cause | None:
@@ -26,6 +38,8 @@ def _division(element: BadElement) -> Cause | None:
     top = element.number(names[0]) if names[0] else 1.0
     name = names[1] if names[1] in element.op.arguments else "scalar"
     bottom = element.number(name)
+    if bottom is None and element.result.dtype.startswith("complex"):
+        top, bottom = _at_complex_zero(element, names[0], name)
     if bottom is not None and top is not None and math.isinf(top) and math.isinf(bottom):
         return Cause("inf-over-inf", "inf / inf", "keep the inf out of this division")
     remedy = "keep the divisor away from 0 (clamp it, or add an epsilon), or leave these elements out before dividing"
@@ -33,11 +47,18 @@ def _division(element: BadElement) -> Cause | None:
         if not (bottom and element.kind & INF and element.operands_are_finite):
             return None
         if top is not None and abs(top * bottom) < 1:  # the divisor is further from 1 than the dividend
-            return Cause("overflow", f"{_overflow(element).explanation}: the divisor is almost 0", remedy)
-        return _overflow(element)
+            return Cause("overflow", overflow(element, "the divisor is almost 0").explanation, remedy)
+        return overflow(element)
     if top == 0:
         return Cause("zero-over-zero", "0 / 0", remedy, zero=name)
     return Cause("division-by-zero", "division by 0", remedy, zero=name)
+
+
+def _remainder(element: BadElement) -> Cause | None:
+    top, bottom, limits = element.number("self"), element.number("other"), FLOAT_LIMITS.get(element.result.dtype)
+    if not (element.facts.divides and element.facts.jumps and element.operands_are_finite and limits):
+        return None
+    return overflow(element, "the quotient does not fit") if top and bottom and abs(top / bottom) > limits.max else None
 
 
 def _infinities(element: BadElement) -> Cause | None:
@@ -86,7 +107,17 @@ def _softmax(element: BadElement) -> Cause | None:
     )
 
 
-def _too_few(element: BadElement) -> Cause | None:
+def _weights_cancel(element: BadElement) -> Cause | None:
+    weights, total = element.values.get("weight"), element.op.outputs[-1].summary
+    if not (element.facts.picks_targets and element.op.arguments.get("reduction") == _MEAN and weights and total):
+        return None
+    if total.max != 0 or not (weights.summary and weights.summary.min < 0):
+        return None
+    remedy = "use class weights that are not negative"
+    return Cause("division-by-zero", "the mean divides by the sum of its targets' weights, which is 0", remedy)
+
+
+def _empty_mean(element: BadElement) -> Cause | None:
     operand = element.values.get("self")
     if operand is None or element.kind != NAN:
         return None
@@ -96,9 +127,17 @@ def _too_few(element: BadElement) -> Cause | None:
         return Cause(
             "empty-mean", what, "skip this term when nothing is selected, or divide its sum by `count.clamp(min=1)`"
         )
+    return None
+
+
+def _spread_of_too_few(element: BadElement) -> Cause | None:
+    operand, correction = element.values.get("self"), element.op.arguments.get("correction")
+    if operand is None or not element.facts.spread:
+        return None
     count = operand.layout.numel // max(element.result.layout.numel, 1)
-    correction = element.op.arguments.get("correction")
-    if element.facts.spread and count <= (1 if correction is None else correction):
+    if not count:
+        return Cause("too-few-elements", "the spread of no elements", "skip this term when nothing is selected")
+    if count <= (1 if correction is None else correction) and not element.output:
         remedy = "pass `correction=0`, or drop batches this small (`drop_last=True`)"
         return Cause("too-few-elements", f"the unbiased spread of {count} element{'s' * (count != 1)}", remedy)
     return None
@@ -127,44 +166,21 @@ def _cast(element: BadElement) -> Cause | None:
     )
 
 
-def _adds_to_lowest(element: BadElement) -> bool:
-    limits = FLOAT_LIMITS.get(element.result.dtype)
-    if limits is None or element.op.operator.key != "aten.add" or element.kind != NEG_INF:
-        return False
-    return any(math.isclose(operand, -limits.max, rel_tol=1e-6) for operand in element.numbers.values())
-
-
-def _overflow(element: BadElement) -> Cause:
-    dtype = element.result.dtype
-    limit = f", which ends at {number(FLOAT_LIMITS[dtype].max)}" if dtype in FLOAT_LIMITS else ""
-    if _adds_to_lowest(element):
-        remedy = "`finfo(dtype).min` leaves no room to add to: join the masks as booleans, and use `masked_fill`"
-    elif dtype == "float16" or dtype.startswith("float8"):
-        remedy = "compute this in float32 or bfloat16, or scale its operands down"
-    elif element.facts.overflow_remedy:
-        remedy = element.facts.overflow_remedy
-    else:
-        remedy = "find why the operands are this large: check the learning rate, the scale of the inputs and clipping"
-    return Cause("overflow", f"overflow of {dtype}{limit}", remedy, huge=True)
-
-
-def _plain_overflow(element: BadElement) -> Cause | None:
-    is_power = element.facts.is_power and (element.number("self") or (element.number("exponent") or 0) > 0)
-    has_no_pole = element.facts.no_pole or is_power or "collective" in element.op.operator.traits
-    is_finite = element.operands_are_finite or element.facts.has_addend
-    return _overflow(element) if has_no_pole and is_finite and element.kind & INF else None
-
-
 _RULES: tuple[Callable[[BadElement], Cause | None], ...] = (
     _from_table,
     _division,
+    _remainder,
     _infinities,
     _softmax,
-    _too_few,
+    _weights_cancel,
+    _empty_mean,
+    _spread_of_too_few,
     _ctc,
     _cast,
     kernel_cause,
-    _plain_overflow,
+    plain_overflow,
+    cured_by_float64,
+    overflow_of_terms,
 )
 
 

@@ -22,7 +22,15 @@ from recorder.tracefile.schema import Role
 # After the first harm, later ones are followed for this long: one of them may have an earlier source.
 _LATER_CARRIERS = 2000
 _LATER_STEPS = 32
-_SCALE_DEPENDENT = ("overflow", "cast-overflow", "unknown", "compiled-region", "compiled-only", "foreign-kernel")
+_SCALE_DEPENDENT = (
+    "overflow",
+    "cast-overflow",
+    "precision",
+    "unknown",
+    "compiled-region",
+    "compiled-only",
+    "foreign-kernel",
+)
 _UPDATED = (Role.PARAMETER, Role.STATE)  # a state is named like "exp_avg of head.weight"
 _MAX_OTHERS = 50
 _MAX_NOTICED = 200

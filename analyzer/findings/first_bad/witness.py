@@ -11,6 +11,7 @@ from analyzer.findings.first_bad.flow import Carrier
 from analyzer.findings.first_bad.masks import argument_name, is_located, positions, read_places
 from analyzer.findings.first_bad.operands import witness_kinds, witnesses
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN
+from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Op, Value
 from analyzer.reading.saved import saved_array
 from analyzer.reading.step import Step
@@ -23,8 +24,10 @@ _SCALAR_OPERANDS = ("self", "other", "exponent", "value", "scalar")
 class BadElement:
     """`numbers`, `slices` and `values` are keyed by argument name. An operand that was not recorded is absent."""
 
+    step: Step
     op: Op
     kind: int
+    output: int
     result: Value
     index: tuple[int, ...] | None = None
     numbers: dict[str, float] = field(default_factory=dict)
@@ -41,6 +44,26 @@ class BadElement:
 
     def number(self, *names: str) -> float | None:
         return next((self.numbers[name] for name in names if name in self.numbers), None)
+
+    def numbers_for(self, names: str) -> list[float] | None:
+        """Those of these arguments, be they operands or options, unless one was not recorded."""
+        known = {**self.op.arguments, **self.numbers}
+        found = [float(known[name]) for name in names.split() if isinstance(known.get(name), int | float)]
+        return found if len(found) == len(names.split()) else None
+
+    @property
+    def operand_peaks(self) -> list[float]:
+        """The magnitude of each floating-point operand: at this element if that is known, or else its largest."""
+        whole = (value for name, value in self.values.items() if name not in self.numbers)
+        peaks = [value.summary.peak for value in whole if value.summary and value.dtype in FLOAT_LIMITS]
+        return [*map(abs, self.numbers.values()), *peaks]
+
+    @property
+    def float64_peak(self) -> float | None:
+        """The largest magnitude of the result when the recorder ran the op again in float64, if it did."""
+        notes = self.step.notes("float64", self.op.index)
+        peak = notes[0].facts["peaks"][self.output] if notes else None
+        return None if peak is None else float(peak)
 
     @property
     def operands_are_finite(self) -> bool:
@@ -65,7 +88,7 @@ def bad_element_of(step: Step, carrier: Carrier) -> BadElement:
             numbers[name] = float(number)
     index = tuple(witness["index"]) if witness else None
     ordered = {name: numbers[name] for name in op.arguments if name in numbers}
-    return BadElement(op, carrier.kind, carrier.value, index, ordered, slices, values)
+    return BadElement(step, op, carrier.kind, output, carrier.value, index, ordered, slices, values)
 
 
 def _choose_witness(step: Step, carrier: Carrier, op: Op, output: int) -> dict[str, Any] | None:

@@ -4,12 +4,10 @@ import copy
 import math
 from dataclasses import dataclass
 
-import torch
-
 from recorder import stats
+from recorder.capture.evidence.again import results_again
 from recorder.capture.evidence.holds import HeldCall, Hold
 from recorder.capture.evidence.witnesses import only_carries
-from recorder.capture.ledger.arguments import tensors_in
 from recorder.capture.ledger.rows import Rows, packer
 from recorder.capture.ledger.storages import Value
 from recorder.capture.ledger.values import Values
@@ -47,7 +45,7 @@ class Alibis:
 
     def _try_again(self, call: HeldCall) -> None:
         """A result is summarised some ops later. If the op gives a finite one now, something wrote it in between."""
-        for output, result in enumerate(_results_again(call)):
+        for output, result in enumerate(results_again(call)):
             value = call.outputs[output]
             if value.kinds and (found := stats.measure(result)) and not found.kinds:
                 call.outputs[output] = made = self._values.before_unseen_write(value, found)
@@ -57,25 +55,3 @@ class Alibis:
         row = call.operands_start + place * _OPERAND_SIZE
         flags = self._rows.operands[row + _OPERAND_SIZE - 1]
         self._rows.operands[row : row + _OPERAND_SIZE] = _pack_operand(value.index, flags)
-
-
-def _results_again(call: HeldCall) -> list[torch.Tensor]:
-    """Empty for an op that cannot be run again without a trace, or whose operands are gone."""
-    operator, written = call.operator, call.form.written
-    if not operator.name.startswith("aten.") or operator.is_random or operator.is_foreach or len(written) > 1:
-        return []
-    tensors = []
-    for place, value in enumerate(call.inputs):
-        tensor = call.operand(place)
-        if tensor is None and value.layout.extent and not call.form.access[place] & _READ:
-            tensor = value.layout.extent.new_tensor()
-        if tensor is None:
-            return []
-        tensors.append(tensor.clone() if place in written else tensor)
-    args, kwargs = call.form.rebuild(tensors, call.scalars)
-    try:
-        with torch._C._DisableAutocast():
-            results = tensors_in(operator.call(*args, **kwargs))
-    except (RuntimeError, TypeError):  # no memory, or an argument that a form does not keep
-        return []
-    return results if len(results) == len(call.outputs) else []

@@ -13,6 +13,7 @@ from recorder.capture.evidence import positions, snapshots
 from recorder.capture.evidence.alibis import Alibis
 from recorder.capture.evidence.bounds import Bounds
 from recorder.capture.evidence.holds import HeldCall, Holds, destroyed_operands
+from recorder.capture.evidence.wider import WiderRuns
 from recorder.capture.evidence.witnesses import only_carries, witnesses
 from recorder.capture.ledger.backlog import Backlog
 from recorder.capture.ledger.calls import Call
@@ -49,6 +50,7 @@ class Evidence:
         self._holds = Holds(rows, values, backlog)
         self._alibis = Alibis(rows, values)
         self._bounds = Bounds()
+        self._wider_runs = WiderRuns()
         self._options = options
         self._report_remark = report_remark
         self._budget = options.tensor_budget if options.keep_data else 0
@@ -144,6 +146,8 @@ class Evidence:
         for output in born:
             for facts in witnesses(call, output):
                 self._rows.add_note("witness", call.index, facts if self._options.keep_data else _classes_only(facts))
+        if born and (wider := self._wider_runs.facts_about(call, born, _site_of(call))):
+            self._rows.add_note("float64", call.index, wider)
         if born or any(_reduces_inf(call, output) for output in bad):
             self._save_birth(call)
         if bad and self._position_bytes <= self._options.tensor_budget // 8:

@@ -373,7 +373,7 @@ def second_moment_overflows(model, x):
     return step
 
 
-@program("unknown", "optimizer")
+@program("overflow", "optimizer")
 def fused_update_overflows(model, x):
     optimizer = torch.optim.SGD(model.parameters(), 1e30, fused=True)
 
@@ -497,7 +497,7 @@ def expected_nan_is_kept_in_a_buffer(model, x):
     return train(loss)
 
 
-@program("unknown")
+@program("zero-over-zero")
 def complex_division(model, x):
     def loss():
         spectrum = torch.fft.rfft(model(x) * 0)
