@@ -246,6 +246,8 @@ _op(
     "no_pole",
 )
 _op("grid_sampler_?d* native_layer_norm_backward native_group_norm_backward", "no_pole")
+_op("*batch_norm_backward *attention*backward* *_rnn*_backward thnn_fused_*_cell_backward*", "no_pole")
+_op("mish_backward elu_backward glu_backward hardswish_backward leaky_relu_backward", "no_pole")
 _op("gelu glu hardswish leaky_relu prelu_kernel* native_dropout_backward fused_sgd", "no_pole")
 _op("embedding_bag embedding_bag_forward_only embedding_bag_*backward binary_cross_entropy_with_logits", "no_pole")
 _op("*grid_sampler* fractional_max_pool*", "looks_up")

@@ -59,14 +59,20 @@ def _lacks_epsilon(element: BadElement) -> Cause | None:
     if element.facts.kernel != "variance" or not isinstance(epsilon, int | float) or epsilon > 0:
         return None
     scale = outputs[_scale_output(element)].summary if len(outputs) > 1 else None
-    if not (epsilon or element.op.arguments.get("training")) and _range(element.values.get("running_var"))[0] == 0:
-        return Cause("division-by-zero", "division by 0: a running variance is 0, and so is `eps`", _USE_EPSILON)
     if scale and scale.pos_inf and not epsilon:
         return Cause("zero-over-zero", "0 / 0: the variance is 0, and so is `eps`", _USE_EPSILON)
     if scale and scale.nan and epsilon < 0 and max(element.operand_peaks) < SQUARE_OVERFLOWS:
         explanation = f"the square root of a variance plus an `eps` of {number(epsilon)}"
         return Cause("out-of-domain", explanation, _USE_EPSILON)
     return None
+
+
+def _divides_by_running_variance(element: BadElement) -> Cause | None:
+    arguments = element.op.arguments
+    is_training = arguments.get("training") or arguments.get("train")  # the second is the backward's
+    if is_training or arguments.get("eps") != 0 or _range(element.values.get("running_var"))[0] != 0:
+        return None
+    return Cause("division-by-zero", "division by 0: a running variance is 0, and so is `eps`", _USE_EPSILON)
 
 
 def _density(element: BadElement) -> Cause | None:
@@ -120,5 +126,14 @@ def _fused_update(element: BadElement) -> Cause | None:
 def kernel_cause(element: BadElement) -> Cause | None:
     if not element.operands_are_finite:
         return None
-    rules = (_linear_algebra, _substitution, _normalisation, _lacks_epsilon, _fused_update, _density, _attention)
+    rules = (
+        _linear_algebra,
+        _substitution,
+        _divides_by_running_variance,
+        _normalisation,
+        _lacks_epsilon,
+        _fused_update,
+        _density,
+        _attention,
+    )
     return next(filter(None, (rule(element) for rule in rules)), None)

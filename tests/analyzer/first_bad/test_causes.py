@@ -52,6 +52,7 @@ FAULTS = {
     "rank of qr": (lambda: gradient(lambda x: linalg.qr(x).Q, ZERO_PIVOT), "singular-matrix", "full rank"),
     "no epsilon": (lambda: F.layer_norm(torch.ones(4), [4], eps=0.0), "zero-over-zero", "the variance is 0"),
     "negative epsilon": (lambda: F.layer_norm(SIGNS, [4], eps=-2.0), "out-of-domain", "`eps` of -2.0"),
+    "frozen variance": (lambda: F.batch_norm(RAMP, SIGNS, SIGNS + 1, eps=0.0), "division-by-zero", "running variance"),
     "no freedom": (lambda: SIGNS.var(correction=4), "too-few-elements", "4 elements"),
     "flat bin": (lambda: torch.histogram(SIGNS, torch.ones(2), density=True).hist, "division-by-zero", "width"),
     "weights cancel": (lambda: F.nll_loss(RAMP * 0, tensor([0, 1]), SIGNS), "division-by-zero", "weights"),
