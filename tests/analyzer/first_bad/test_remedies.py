@@ -33,7 +33,7 @@ SAYS = {
     "first_bad/second_order_solver_at_sigma_zero": [SINGULAR],
     "first_bad/snr_weight_at_terminal_step": [SINGULAR],
     "first_bad/log_of_saturated_sigmoid": ["has rounded to 1", "logsigmoid(-x)"],
-    "first_bad/exp_overflow_log_variance": ["normalise that input"],
+    "first_bad/exp_overflow_log_variance": ["normalise that input", "stay in log space"],
     "first_bad/high_lr_overflows_loss": ["training has made `weight` this large"],
     "first_bad/acos_cosine_above_one": ["clamp the operand to just inside"],
     "first_bad/gumbel_temperature_annealed_to_zero": ["inside `gumbel_softmax`, so change what you pass"],

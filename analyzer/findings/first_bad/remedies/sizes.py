@@ -24,7 +24,10 @@ def for_size(birth: Birth, place: int) -> Advice:
         grown = f"training has made `{name}` this large: lower the learning rate, or clip the gradients"
         return Advice(f"check how `{name}` is initialised or loaded" if is_first else grown, evidence=evidence)
     if lineage.is_from_outside(birth.writers, trail):
-        return Advice("the size comes in with the data: normalise that input, or drop its outliers", evidence=evidence)
+        remedy = "the size comes in with the data: normalise that input, or drop its outliers"
+        if own := birth.element.facts.overflow_remedy:
+            return Advice(f"{remedy}. If it is right, {own}", op, evidence)
+        return Advice(remedy, evidence=evidence)
     return Advice(evidence=evidence)
 
 
