@@ -37,6 +37,7 @@ class Facts(NamedTuple):
     allocates: bool = False  # leaves its result unwritten
     reads_shape: bool = False  # and no elements
     overwrites_self: bool = False
+    scatters: bool = False  # writes its last operand into `self` by index, and leaves the rest as it was
     updates_statistics: bool = False  # `running_mean` and `running_var`
     is_view: bool = False
     view: Literal["alias", "reshape", "permute", "other", None] = None  # for one that may keep all the elements

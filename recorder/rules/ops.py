@@ -110,6 +110,7 @@ _op("embedding flip roll repeat constant_pad_nd triu tril slice_backward select_
 _op("unsafe_index take masked_select index_put_impl index_copy diag_embed", "moves")
 _op("scatter masked_scatter slice_scatter select_scatter", "moves")
 _op("index_put", "moves no_pole mends")
+_op("index_put index_put_impl index_copy scatter masked_scatter put", "scatters")
 _op("index_add scatter_add", "no_pole cancels")
 _op("scatter scatter_reduce index_reduce put index_put_impl *index_put_accumulate", "no_pole")
 _op("index index_* gather take put scatter scatter_* embedding embedding_bag* nll_loss*_forward", "checks_indices")

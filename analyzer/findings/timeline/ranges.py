@@ -1,5 +1,6 @@
 """How much of its dtype's range each module uses."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from analyzer.dataflow.unwritten import Unwritten
 from analyzer.findings.timeline.answer import Extreme
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import own_frame
+from analyzer.reading.rows import Rows
 from analyzer.reading.step import Step
 from analyzer.reading.trace import Trace
 from analyzer.words import place
@@ -32,7 +35,7 @@ class _Record:
 class _Outputs:
     """The floating-point tensors that a step's forward and backward ops wrote, as columns."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, unwritten: NDArray[np.bool_]) -> None:
         self.step = step
         layouts, of_value = np.unique(step.column("values", "layout"), return_inverse=True)
         found = (FLOAT_LIMITS.get(step.texts.layout(layout).dtype) for layout in layouts.tolist())
@@ -44,7 +47,7 @@ class _Outputs:
         values = step.column("operands", "value")
         written = step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.WRITTEN) != 0)
         rows = written & counted[step.operand_ops] & (limits[values] > 0) & ~np.isnan(lowest[values])
-        rows &= ~_by_products(step)
+        rows &= ~_by_products(step) & ~unwritten[values]
         self.ops, self.values = step.operand_ops[rows], values[rows]
         self.limits = limits[self.values]
         self.forward = step.column("ops", "phase")[self.ops] == Phase.FORWARD
@@ -86,13 +89,15 @@ class Ranges:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._unwritten = Unwritten()
         self._closest: dict[str, _Record] = {}
         self._too_large: dict[str, _Record] = {}
         self._too_small: dict[str, _Record] = {}
 
     def add(self, step: Step) -> dict[str, float]:
         """Returns each module's largest activation, in the order they were made."""
-        made = _Outputs(step)
+        row = bisect_left(self._trace.step_numbers, step.number)
+        made = _Outputs(step, self._unwritten.among(Rows(self._trace, row, row + 1)))
         wide, sized = made.limits > _FLOAT16.max, made.peaks > 0
         self._keep(self._closest, made, made.peaks / made.limits, made.peaks, sized)
         self._keep(self._too_large, made, made.peaks, made.peaks, wide & (made.peaks > _FLOAT16.max))
