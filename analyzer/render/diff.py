@@ -20,6 +20,7 @@ _ROWS_SHOWN = 8
 _SOURCE_LINES_SHOWN = 16
 _REMEDIES = {
     "input": "give both runs the same weights and batches: seed before building the model and the loader",
+    "precision": "compute this line in a wider dtype, outside autocast, or in a form that keeps its digits",
     "rng": "seed both runs alike, and look for code that draws numbers in only one",
     "kernel": "try `torch.use_deterministic_algorithms(True)`, and look for writes to its inputs from outside torch",
 }
@@ -44,6 +45,7 @@ def _parting_json(parting: Parting | None) -> dict[str, Any] | None:
         "a": parting.a and op_json(parting.a),
         "b": parting.b and op_json(parting.b),
         "arguments": [{"name": one.name, "a": _plain(one.a), "b": _plain(one.b)} for one in parting.arguments],
+        "rewritten": {name: [op.id for op in ops] for name, ops in zip("ab", parting.rewritten, strict=True)},
         "values": parting.values and _contrast_json(parting.values),
     }
 
@@ -113,7 +115,7 @@ def _parting_lines(parting: Parting) -> Iterator[Text]:
     if a and b and op_source_lines(a) == op_source_lines(b) and a.name == b.name:
         yield labelled("a and b", _op_title(a) + ("" if a.id == b.id else f" and {b.id}"), "bold")
         yield from op_source_lines(a)
-    else:
+    elif a or b:
         for name, op in (("a", a), ("b", b)):
             yield labelled(name, _op_title(op) if op else "has no such op", "bold")
             yield from op_source_lines(op) if op else ()
@@ -121,6 +123,9 @@ def _parting_lines(parting: Parting) -> Iterator[Text]:
     if parting.values:
         yield from _contrast_lines(parting.values)
     yield from map(fact, parting.evidence)
+    for name, ops in zip("ab", parting.rewritten, strict=True):
+        if len(places := dict.fromkeys(place(op.location) for op in ops)) > 1:
+            yield fact(f"nothing agrees from here on, so in {name} the fault may be at any of {', '.join(places)}")
 
 
 def _op_title(op: Op) -> str:
@@ -224,6 +229,8 @@ def _advice(diff: Diff, first: Parting) -> Iterator[Text]:
     values = [value for value in (first.values.a, first.values.b) if value] if first.values else []
     if first.reason == "kernel" and len({value.dtype for value in values}) > 1:
         yield labelled("help", "compute this line in the wider dtype")
+    elif first.remedy:
+        yield labelled("help", first.remedy)
     elif first.a and "collective" in first.a.operator.traits:
         yield labelled("help", "compare all ranks of both runs, to find the one that sent it")
     elif first.reason in _REMEDIES and not diff.replicas:

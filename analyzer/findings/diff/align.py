@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from analyzer.findings.diff.block import Block
+from analyzer.findings.diff.counterparts import Counterparts
+from analyzer.findings.diff.tolerance import rounding
 from analyzer.reading.arrays import Array, join_in_order, mapped, token
 from recorder.tracefile.schema import MarkFlag, Phase, Role
 
@@ -40,16 +42,14 @@ class _Tokens:
     def in_phase(self) -> Array:
         return token(self.kind, self.size, self.block.phase)
 
-    def any_size_in_module(self) -> Array:
-        return token(self.kind, self.module)
-
     def any_size(self) -> Array:
         return token(self.kind, self.block.phase)
 
 
 class _Aligner:
-    def __init__(self, a: Block, b: Block) -> None:
+    def __init__(self, a: Block, b: Block, counterparts: Counterparts, stored_otherwise: bool) -> None:
         self.a, self.b = a, b
+        self.counterparts, self.stored_otherwise = counterparts, stored_otherwise
         self.tokens = _Tokens(a), _Tokens(b)
         self.partner = np.full(a.op_count, -1, np.int32)
         self.free = a.computes.copy(), b.computes.copy()
@@ -58,19 +58,34 @@ class _Aligner:
         """Ops with the same name are paired at once if their results agree; else a better partner is sought first."""
         ours, theirs = self._joined(_Tokens.exact)
         in_step = len(ours) == self.free[0].sum() == self.free[1].sum() and (np.diff(theirs[ours.argsort()]) > 0).all()
-        agree = self._results_agree(ours, theirs) | in_step
+        # With transposed or split weights, one line of an optimizer works on other tensors in each run.
+        trusted = (self.a.phase[ours] == Phase.FORWARD) | (not self.stored_otherwise)
+        agree = self._results_agree(ours, theirs) | in_step & trusted
         self._pair(ours[agree], theirs[agree])
         for name in (_Tokens.in_module, _Tokens.in_phase):
             self._join(name, self._results_agree)
             self._search(name, self._results_agree)
-        self._pair(ours, theirs)
+        self._pair(ours[trusted], theirs[trusted])
+        self._set_aside_rewrites()
         self._search(_Tokens.in_phase, lambda ours, theirs: self._inputs_agree(ours, theirs, np.all))
         self._join(_Tokens.in_module)
         self._search(_Tokens.any_size, lambda ours, theirs: self._inputs_agree(ours, theirs, np.all))
         self._search(_Tokens.in_phase, lambda ours, theirs: self._inputs_agree(ours, theirs, np.any))
-        for name in (_Tokens.any_size_in_module, _Tokens.in_phase):
-            self._join(name)
+        self._join(_Tokens.in_phase)
         return self.partner
+
+    def _set_aside_rewrites(self) -> None:
+        """What is left is paired by guessing. An op whose result the other run has in another form needs no partner."""
+        if not (self.free[0].any() and self.free[1].any()):
+            return
+        for side, block in enumerate((self.a, self.b)):
+            if self.stored_otherwise:
+                self.free[side][block.phase != Phase.FORWARD] = False
+            ops = np.flatnonzero(self.free[side])
+            made = block.first_write(ops)
+            telling = (block.values.eps[made] > 0) & (block.values.numel[made] > 1)
+            limit = rounding(block.path_eps[made[telling]], block.values.rms(made[telling]))
+            self.free[side][ops[telling][self.counterparts.exist(side, made[telling], limit)]] = False
 
     def _pair(self, ours: Array, theirs: Array) -> None:
         available = self.free[0][ours] & self.free[1][theirs]
@@ -136,9 +151,9 @@ class _Aligner:
         return np.asarray(combine(agree, axis=0) & (last >= 0))
 
 
-def align_ops(a: Block, b: Block) -> Array:
+def align_ops(a: Block, b: Block, counterparts: Counterparts, stored_otherwise: bool) -> Array:
     """For each op of `a`, its partner in `b` or -1."""
-    return _Aligner(a, b).run()
+    return _Aligner(a, b, counterparts, stored_otherwise).run()
 
 
 def align_marks(a: Block, b: Block) -> Array:
@@ -160,6 +175,9 @@ def align_marks(a: Block, b: Block) -> Array:
         free[0][left] = free[1][right] = False
 
     join(names_a, names_b, [np.flatnonzero(block.rows.column("marks", "name")) for block in (a, b)])
+    # Micro-batches mark a gradient more often than one batch does.
+    sums = [side & last_marks(one) & (one.mark_role == Role.GRADIENT) for side, one in zip(free, (a, b), strict=True)]
+    join(names_a, names_b, [np.flatnonzero(side) for side in sums])
     join(sizes_a, sizes_b, [np.flatnonzero(side) for side in free], _MOST_ALIKE)
     left = [np.flatnonzero(side) for side in free]
     by_rms = [rows[one.values.rms(one.mark_value[rows]).argsort()] for rows, one in zip(left, (a, b), strict=True)]
@@ -167,13 +185,26 @@ def align_marks(a: Block, b: Block) -> Array:
     return partner
 
 
+def mark_moments(block: Block) -> Array:
+    """For each mark, a hash of its step, its role and its place around the update."""
+    flags = block.rows.column("marks", "flags") & int(MarkFlag.BEFORE_UPDATE | MarkFlag.AFTER_UPDATE | MarkFlag.NESTED)
+    return token(block.mark_step, block.mark_role, flags)
+
+
+def last_marks(block: Block) -> Array:
+    """For each mark, whether it is the last of its name and moment."""
+    names = token(mark_moments(block), block.mark_names, block.storage[block.mark_value] * (block.mark_names == 0))
+    is_last = np.zeros(len(names), bool)
+    is_last[len(names) - 1 - np.unique(names[::-1], return_index=True)[1]] = True
+    return is_last
+
+
 def _mark_tokens(block: Block, renamed: dict[str, str]) -> tuple[Array, Array]:
     def name_hash(text: int) -> int:
         state, of, name = (block.texts.name(text) or "").rpartition(" of ")  # as in `exp_avg of fc.weight`
         return hash(state + of + renamed.get(name, name))
 
-    moment = block.rows.column("marks", "flags") & int(MarkFlag.BEFORE_UPDATE | MarkFlag.AFTER_UPDATE | MarkFlag.NESTED)
-    group = token(block.mark_step, block.mark_role, moment)
+    group = mark_moments(block)
     name = mapped(block.rows.column("marks", "name"), name_hash)
     # Optimizers of two kinds keep states of equal sizes that have nothing to do with each other.
     size = token(block.values.numel[block.mark_value], name * (block.mark_role == Role.STATE))
@@ -190,8 +221,10 @@ def _renamed(a: Block, b: Block) -> dict[str, str]:
         return {}
     sizes = a.values.numel[ours], b.values.numel[theirs]
     contents = a.values.fingerprint(ours), b.values.fingerprint(theirs)
+    bags = a.values.bags(ours), b.values.bags(theirs)
+    ranges = [token(bag.low.view(np.uint64), bag.high.view(np.uint64)) for bag in bags]  # these outlast a transpose
     renamed: dict[str, str] = {}
-    for tokens in (contents, sizes):
+    for tokens in (contents, ranges, sizes):
         taken = set(renamed.values())
         for left, right in zip(*join_in_order(token(sizes[0], tokens[0]), token(sizes[1], tokens[1])), strict=True):
             if names_a[left] not in taken:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from analyzer.reading.model import Op, PhaseName, Value
 
 Verdict = Literal["same", "close", "different", "inconclusive"]
-Reason = Literal["input", "argument", "rng", "structure", "kernel", "rounding"]
+Reason = Literal["input", "argument", "rng", "structure", "kernel", "rounding", "precision"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Contrast:
 
 @dataclass(frozen=True)
 class Parting:
-    """Where two runs part. `a` or `b` is None if only one run has the op."""
+    """Where two runs part. `a` or `b` is None if only one run has the op, and both are if no op can be blamed."""
 
     step: int  # as the first run counts
     phase: PhaseName
@@ -55,6 +55,8 @@ class Parting:
     values: Contrast | None = None
     evidence: tuple[str, ...] = ()
     rank: int = 0
+    rewritten: tuple[tuple[Op, ...], tuple[Op, ...]] = (), ()  # in each run, the ops that may hold the fault instead
+    remedy: str | None = None  # where the usual one for the reason does not apply
 
 
 @dataclass(frozen=True)

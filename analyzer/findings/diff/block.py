@@ -9,22 +9,23 @@ from functools import cached_property
 import numpy as np
 
 from analyzer.dataflow.index import dataflow
+from analyzer.dataflow.unwritten import Unwritten
 from analyzer.findings.diff.operators import Trait, scratch_mask, traits_of
 from analyzer.findings.diff.values import Values
 from analyzer.reading.arrays import Array, group_max, look_up, mapped, spread, starts_of
 from analyzer.reading.model import Mark, Op, Value, own_frame
 from analyzer.reading.rows import Rows
 from analyzer.reading.step import Step
-from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, ValueFlag
+from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, Role, ValueFlag
 
 
 class Block:
     """`source[v]` is the output whose elements value `v` holds, seen through views, copies and casts, or -1."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, unwritten: Unwritten) -> None:
         self.rows = rows
         self.texts = rows.trace.texts
-        self.values = Values(rows)
+        self.values = Values(rows, unwritten.among(rows))
         self.operator = rows.column("ops", "operator")
         self.op_count = len(self.operator)
         self.op_step = rows.steps("ops")
@@ -33,6 +34,7 @@ class Block:
         self.traits = mapped(self.operator, lambda one: traits_of(self.texts.operator(one)), np.uint16)
         self.mark_value = rows.reference("marks", "value", "values")
         self.mark_role = rows.column("marks", "role")
+        self.mark_names = rows.column("marks", "name")
         self.mark_step = rows.steps("marks")
         self._follow_copies(self._read_operands())
 
@@ -130,6 +132,32 @@ class Block:
     @cached_property
     def offsets(self) -> Array:
         return np.append(self.rows.column("values", "offset"), 0)
+
+    @cached_property
+    def storage(self) -> Array:
+        return np.append(self.rows.column("values", "storage").astype(np.int64), -1)
+
+    @cached_property
+    def is_weight(self) -> Array:
+        """For each value, whether it is a parameter or a buffer, or a view of one."""
+        marked = self.mark_value[(self.mark_role == Role.PARAMETER) | (self.mark_role == Role.BUFFER)]
+        flagged = np.flatnonzero(self.values.flags & int(ValueFlag.PARAMETER))
+        return np.isin(self.storage, self.storage[np.append(marked, flagged)]) & (self.storage >= 0)
+
+    @cached_property
+    def follows_data(self) -> Array:
+        """For each value, whether it depends on a tensor that was drawn, or came from outside and is no weight."""
+        found = (self.source < 0) & ~self.is_weight[self.root] & (self.storage >= 0)
+        found[self.first_write(self.rows.reference("generators", "op", "ops"))] = True
+        found[-1] = False
+        follows, source, reads, writes, read_starts, write_starts = (
+            column.data for column in (found, self.source, self.reads, self.writes, self.read_starts, self.write_starts)
+        )
+        for op in np.flatnonzero(self.computes).tolist():
+            if any(follows[read] or follows[source[read]] for read in reads[read_starts[op] : read_starts[op + 1]]):
+                for made in writes[write_starts[op] : write_starts[op + 1]]:
+                    follows[made] = True
+        return np.asarray(found | found[self.source])
 
     def module_ids(self) -> Array:
         own = self.rows.column("ops", "module")

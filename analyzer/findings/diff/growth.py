@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from analyzer.findings.diff.align import align_marks
 from analyzer.findings.diff.answer import ModuleDistance, StepDistance
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.pairing import Pairing
+from analyzer.reading.arrays import Array
 from analyzer.reading.step import PHASES
 from recorder.tracefile.schema import Role
 
 _MOST_MODULES = 2000
 
 
-def by_step(a: Block, b: Block) -> list[StepDistance]:
-    partners = align_marks(a, b)
+def by_step(a: Block, b: Block, partners: Array) -> list[StepDistance]:
     marks = np.flatnonzero(partners >= 0)
     ours, theirs = a.mark_value[marks], b.mark_value[partners[marks]]
     measured = (a.values.row[ours] >= 0) & (b.values.row[theirs] >= 0)

@@ -17,10 +17,12 @@ from analyzer.findings.diff.answer import Change, Reason
 from analyzer.findings.diff.arguments import changes, follows_dtype, is_spelling, number_pairs
 from analyzer.findings.diff.operators import Trait
 from analyzer.findings.diff.pairing import Pairing, PairKind
-from analyzer.findings.diff.tolerance import GAIN, GROSS, ROUNDING_RMS, growth, rounding
+from analyzer.findings.diff.tolerance import FAR, GAIN, GROSS, ROUNDING_RMS, growth, rounding, term_shares
 from analyzer.reading.arrays import Array
 
 _LONGEST_REWRITE = 20_000  # a difference that outlasts this many shared ops is real
+# Worst cases seldom meet, so through a long rewrite the feared error stays near that of its worst op.
+_MOST_COMPOUNDING = 16
 
 
 @dataclass(frozen=True, order=True)
@@ -33,6 +35,8 @@ class Suspect:
     allowed: float = field(default=0.0, compare=False)
     arguments: tuple[Change, ...] = field(default=(), compare=False)
     excusable: bool = field(default=False, compare=False)  # it does not count where it has no effect
+    far: int | None = field(default=None, compare=False)  # for lost precision: the input where results are far apart
+    magnifier: int | None = field(default=None, compare=False)  # and the pair across which the error grew most
 
 
 class _Fault(NamedTuple):
@@ -49,6 +53,7 @@ class Judge:
         self._taint: tuple[dict[int, Suspect], dict[int, Suspect]] = {}, {}
         self._carriers: dict[int, int] = {}
         self._reestimated: set[int] = set()
+        self._worst_op: tuple[dict[int, float], dict[int, float]] = {}, {}
         self._confirmed: Suspect | None = None
         self._queue: list[int] = pairing.doubtful().tolist()
 
@@ -66,6 +71,23 @@ class Judge:
                     break
                 deadline = min(deadline, pair + _LONGEST_REWRITE)  # an earlier suspect may yet be confirmed
         return self._confirmed
+
+    def cleared(self, side: int) -> Array:
+        """For each value of one run, whether it is the result of a pair that agrees."""
+        outputs = self.outputs
+        agree = ~self.differing[outputs.pair] & (outputs.distance <= outputs.allowed.clip(max=FAR))
+        cleared = np.zeros(len(self.pairing.blocks[side].source), bool)
+        cleared[(outputs.a, outputs.b)[side][agree]] = True
+        return cleared
+
+    def noise(self, link: int) -> float:
+        """The distance that rounding has been seen to cause before this input, with a margin."""
+        stop = self.outputs.starts[self.inputs.pair[link]]
+        rows = slice(max(stop - 200, 0), stop)
+        seen = self.outputs.distance[rows][~self.differing[self.outputs.pair[rows]]]
+        typical = float(np.quantile(seen, 0.9, method="lower")) if len(seen) else 0.0
+        eps = self.outputs.eps[rows].max(initial=self.inputs.eps[link])
+        return GAIN * typical + float(rounding(eps, self.inputs.scale[link]))
 
     def _confirm(self, suspect: Suspect) -> None:
         self._confirmed = min(suspect, self._confirmed or suspect)
@@ -109,7 +131,8 @@ class Judge:
         error = max(self._inherited(side, link) for side in (0, 1))
         allowed = self._allowed(link, error)
         upstream = [self._taint[side][sources[side]] for side in (0, 1) if sources[side] in self._taint[side]]
-        hidden = bool(upstream and pairing.wired[link] and not pairing.in_order[link])
+        unseen = pairing.a.values.unwritten[inputs.a[link]] or (pairing.wired[link] and not pairing.in_order[link])
+        hidden = bool(upstream and unseen)
         if distance <= allowed and not hidden and (upstream or not pairing.altered[link]):
             self._settle(link, sources)
             return None, max(distance, error * (not pairing.in_order[link]))
@@ -124,13 +147,14 @@ class Judge:
         return float(self.pairing.tolerance.bound(GAIN * error + rounding(self.inputs.eps[link], scale), scale))
 
     def _judge_given(self, pair: int, link: int) -> Suspect:
-        """A value from outside is no rewrite's intermediate, unless the other run reads it elsewhere."""
+        """A value from outside is no rewrite's intermediate, unless the other run has it elsewhere or reordered."""
         a, b = self.pairing.blocks
         ours, theirs = a.root[self.inputs.a[link]], b.root[self.inputs.b[link]]
         allowed = 0.0 if self.pairing.altered[link] else float(self.inputs.allowed[link])
         suspect = Suspect(pair, "input", link, allowed)
         alike = a.values.geometry[ours] == b.values.geometry[theirs] and a.values.dtype[ours] == b.values.dtype[theirs]
-        if self.inputs.distance[link] < GROSS or (alike and int(a.values.fingerprint(ours)) not in self._given_to_b):
+        moved = int(a.values.fingerprint(ours)) in self._given_to_b or self.pairing.is_rearranged(link)
+        if self.inputs.distance[link] < GROSS or (alike and not moved):
             self._confirm(suspect)
         return suspect
 
@@ -156,6 +180,7 @@ class Judge:
             if unpaired and numel[value] == numel[sources[side]] and self.pairing.in_order[link]:
                 self.pairing.error[side][sources[side]] = self.inputs.distance[link]
                 self._taint[side].pop(sources[side], None)
+                self._worst_op[side].pop(sources[side], None)
 
     def _inherited(self, side: int, link: int) -> float:
         """The error that rounding may have left in one run's value, relative to the larger of the two values."""
@@ -197,14 +222,20 @@ class Judge:
         block, taint = self.pairing.blocks[side], self._taint[side]
         op = block.writer[made]
         reads, traits = block.reads_of(op), int(block.traits[op])
-        error = max((self._error_of(side, value) for value in reads), default=0.0)
+        sources = block.source[reads].tolist()
+        errors = np.array([self._error_of(side, value) for value in reads])
+        worst = np.array([self._worst_op[side].get(*pair) for pair in zip(sources, errors, strict=True)])
+        shares = term_shares(block, op)
+        error, single = (float((one * shares).max(initial=0)) for one in (errors, worst))
         if error and (traits & Trait.JUMPS or not block.values.eps[made]):
-            error = math.sqrt(error)  # about this share of the elements flips
-        if not traits & Trait.EXACT:
+            error = single = math.sqrt(error)  # about this share of the elements flips
+        if reads and not traits & Trait.EXACT:
             own = ROUNDING_RMS * float(block.path_eps[[*reads, made]].max())
-            error = math.hypot(error, own) * float(growth(block, op, block.values.rms(made)))
-        self.pairing.error[side][made] = min(error, 1.0)
-        if suspects := [taint[source] for source in block.source[reads].tolist() if source in taint]:
+            factor = float(growth(block, op, block.values.rms(made), most=math.inf))
+            error, single = math.hypot(error, own) * factor, max(single, own * factor)
+        self._worst_op[side][made] = single
+        self.pairing.error[side][made] = min(error, _MOST_COMPOUNDING * single, max(single, FAR / GAIN), 1.0)
+        if suspects := [taint[source] for source in sources if source in taint]:
             taint[made] = min(suspects)
 
     def _judge_op(self, pair: int, rows: Array, bounds: Array) -> Suspect | None:
@@ -225,7 +256,7 @@ class Judge:
         elif not beyond:
             return None
         elif unordered := [link for link in self.inputs.rows(pair) if self._is_laid_out_otherwise(link)]:
-            return Suspect(pair, "structure", unordered[0], excusable=True)
+            return Suspect(pair, "structure", max(unordered, key=self._is_turned_in_one), excusable=True)
         elif math.isinf(worst) and self._may_be_mask(int(rows[distances.argmax()])):
             return replace(suspect, excusable=True)
         self._confirm(suspect)
@@ -236,6 +267,14 @@ class Judge:
         a, b = self.pairing.a.values, self.pairing.b.values
         shapes = a.layouts[a.layout[self.inputs.a[link]]].shape, b.layouts[b.layout[self.inputs.b[link]]].shape
         return not self.pairing.in_order[link] or shapes[0] != shapes[1]
+
+    def _is_turned_in_one(self, link: int) -> bool:
+        """Whether both views are of tensors that agree in order, so that the views themselves cannot."""
+        rows = slice(link, link + 1)
+        distance = self.pairing.a.values.distance_as_measured(
+            self.inputs.a[rows], self.pairing.b.values, self.inputs.b[rows]
+        )
+        return bool(distance[0] < GROSS and not self.pairing.in_order[link])
 
     def _may_be_mask(self, row: int) -> bool:
         """Whether the results differ only in their count of -inf, as when `finfo.min` is added in a narrow dtype."""

@@ -5,10 +5,12 @@ from enum import IntEnum
 import numpy as np
 
 from analyzer.findings.diff import elements
-from analyzer.findings.diff.align import align_marks, align_ops
+from analyzer.findings.diff.align import align_ops
 from analyzer.findings.diff.arguments import Arguments
 from analyzer.findings.diff.block import Block
+from analyzer.findings.diff.counterparts import Counterparts
 from analyzer.findings.diff.operators import Trait
+from analyzer.findings.diff.outcomes import Outcomes, Parts
 from analyzer.findings.diff.tolerance import GAIN, GROSS, HALF, Tolerance, growth, own_rounding, rounding, shrinkage
 from analyzer.reading.arrays import Array, group_max, join_in_order, spread, starts_of, token
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
@@ -20,6 +22,7 @@ class PairKind(IntEnum):
     OP = 0
     MARK = 1
     END = 2  # unlike ops whose results nothing reads, in the same place
+    PARTS = 3  # marks that can be compared only as bags; the largest of each run stands for them
 
 
 class Side:
@@ -48,6 +51,7 @@ class Pairing:
         self.a, self.b = self.blocks = a, b
         self.tolerance, self.carried = tolerance, carried
         self.arguments = Arguments(a), Arguments(b)
+        self.counterparts, self.outcomes = Counterparts(a, b), Outcomes(a, b)
         self._find_pairs()
         self.inputs, self.outputs = self._pair_inputs(), self._pair_outputs()
         self._use_saved_tensors()
@@ -61,19 +65,35 @@ class Pairing:
 
     def _find_pairs(self) -> None:
         a, b = self.blocks
-        ops, marks = align_ops(a, b), align_marks(a, b)
+        ops, marks = align_ops(a, b, self.counterparts, self.outcomes.stored_otherwise), self.outcomes.partner
         paired = np.flatnonzero(ops >= 0)
         self.unpaired = a.computes.copy(), b.computes.copy()
         self.unpaired[0][paired] = self.unpaired[1][ops[paired]] = False
         marked = np.flatnonzero(marks >= 0)
         marked = marked[_is_scaled(a)[marked] == _is_scaled(b)[marks[marked]]]
         ends = self._loose_ends()
-        ours = np.concatenate([paired, marked + a.op_count, ends[0]])
-        theirs = np.concatenate([ops[paired], marks[marked] + b.op_count, ends[1]])
-        kinds = np.repeat(np.array(list(PairKind), np.uint8), [len(paired), len(marked), len(ends[0])])
+        parts, largest = self._computed_parts()
+        ours = np.concatenate([paired, marked + a.op_count, ends[0], largest[0] + a.op_count])
+        theirs = np.concatenate([ops[paired], marks[marked] + b.op_count, ends[1], largest[1] + b.op_count])
+        kinds = np.repeat(np.array(list(PairKind), np.uint8), [len(paired), len(marked), len(ends[0]), len(parts)])
         order = np.argsort(a.position[ours], kind="stable")
         self.nodes = ours[order].astype(np.int32), theirs[order].astype(np.int32)
         self.kind = kinds[order]
+        self.is_mark = (self.kind == PairKind.MARK) | (self.kind == PairKind.PARTS)
+        first = len(order) - len(parts)
+        self.parts = {pair: parts[order[pair] - first] for pair in np.flatnonzero(self.kind == PairKind.PARTS).tolist()}
+
+    def _computed_parts(self) -> tuple[list[Parts], Array]:
+        """Weights that no op changed count only through what is made of them."""
+        kept, largest, scaled = [], [], [_is_scaled(block) for block in self.blocks]
+        for parts in self.outcomes.parts:
+            sides = list(zip(self.blocks, parts.marks, strict=True))
+            marks = [own[block.values.bags(block.mark_value[own]).squares.argmax()] for block, own in sides]
+            is_made = any((block.source[block.mark_value[own]] >= 0).any() for block, own in sides)
+            if is_made and scaled[0][marks[0]] == scaled[1][marks[1]]:
+                kept.append(parts)
+                largest.append(marks)
+        return kept, np.array(largest, int).reshape(-1, 2).T
 
     def _loose_ends(self) -> tuple[Array, Array]:
         ends, names = [], []
@@ -97,6 +117,7 @@ class Pairing:
         self._swap_commuted(starts_of(counts)[ops[a.traits[ours[ops]] & int(Trait.COMMUTES) != 0]], left, right)
         inputs = Side(self.blocks, counts, left, right)
         inputs.distance[((left < 0) != (right < 0)) & (inputs.scale > 0)] = np.inf  # a gradient that is None in one
+        inputs.distance[inputs.starts[list(self.parts)]] = [parts.distance for parts in self.parts.values()]
         return inputs
 
     def _swap_commuted(self, firsts: Array, left: Array, right: Array) -> None:
@@ -128,6 +149,7 @@ class Pairing:
         (a, b), inputs = self.blocks, self.inputs
         ours, theirs = a.source[inputs.a], b.source[inputs.b]
         self.in_order = a.values.frame[inputs.a] == b.values.frame[inputs.b]
+        self.in_order &= self.kind[inputs.pair] != PairKind.PARTS
         self.wired = (ours >= 0) & (self.partner[0][ours] == theirs) & (theirs >= 0)
         self._rewire(np.flatnonzero(~self.wired & (ours >= 0) & (theirs >= 0)))
         self.given = (ours < 0) & (theirs < 0)
@@ -223,6 +245,12 @@ class Pairing:
         scale, eps = self.outputs.scale[rows], self.outputs.eps[rows]
         factor = growth(self.a, self.nodes[0][self.outputs.pair[rows]], scale)
         return self.tolerance.bound(factor * (GAIN * error + rounding(eps, scale)), scale)
+
+    def is_rearranged(self, link: int) -> bool:
+        """Whether the two inputs hold the same numbers in another order."""
+        inputs, rows = self.inputs, slice(link, link + 1)
+        apart = self.a.values.bags(inputs.a[rows]).distance(self.b.values.bags(inputs.b[rows]))[0]
+        return bool(inputs.distance[link] > GROSS and apart <= rounding(inputs.eps[link], inputs.scale[link]))
 
     def doubtful(self) -> Array:
         """The pairs that the bounds alone do not clear."""

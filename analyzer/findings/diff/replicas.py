@@ -24,8 +24,9 @@ def compare_replicas(a: Trace, b: Trace, tolerance: Tolerance, start: tuple[int,
     first: Parting | None = None
     by_step: list[StepDistance] = []
     ops, compared, rounded = 0, 0, False
+    blocks = steps.BlockReader(a, b)
     for span in steps.spans(a, b, steps.paired_steps(a, b, start)):
-        marks = _Marks(*steps.read_blocks(a, b, span))
+        marks = _Marks(*blocks.read(span))
         ops += marks.a.op_count + marks.b.op_count
         if _is_sharded(marks.a):
             return Diff("inconclusive", None, ops, (_SHARDED,), replicas=True)
@@ -35,7 +36,7 @@ def compare_replicas(a: Trace, b: Trace, tolerance: Tolerance, start: tuple[int,
         apart = np.flatnonzero(parameters & (marks.distance > tolerance.bound(0.0, marks.scale)))
         if first is None and len(apart):
             first = marks.explain(int(apart[0]), apart)
-        by_step += [replace(row, loss=None) for row in growth.by_step(marks.a, marks.b)]
+        by_step += [replace(row, loss=None) for row in growth.by_step(marks.a, marks.b, marks.partners)]
     gaps = () if compared else ("the ranks have no measured parameter in common",)
     verdict = "different" if first else "inconclusive" if gaps else "close" if rounded else "same"
     return Diff(verdict, first, ops, gaps, steps=len(by_step), by_step=tuple(by_step), replicas=True)  # type: ignore[arg-type]
@@ -53,7 +54,7 @@ class _Marks:
 
     def __init__(self, a: Block, b: Block) -> None:
         self.a, self.b = a, b
-        partners = align_marks(a, b)
+        self.partners = partners = align_marks(a, b)
         measured = (a.values.row[a.mark_value] >= 0) & (np.append(b.values.row[b.mark_value], -1)[partners] >= 0)
         self.rows = np.flatnonzero(measured)
         self.values = a.mark_value[self.rows], b.mark_value[partners[self.rows]]

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from analyzer.dataflow.unwritten import Unwritten
 from analyzer.findings.diff.block import Block
 from analyzer.reading.rows import Rows
 from analyzer.reading.trace import Trace
@@ -46,9 +47,17 @@ def spans(a: Trace, b: Trace, pairs: list[StepPair]) -> Iterator[list[StepPair]]
         yield span
 
 
-def read_blocks(a: Trace, b: Trace, span: list[StepPair]) -> tuple[Block, Block]:
-    (first_a, first_b), (last_a, last_b) = span[0], span[-1]
-    return Block(Rows(a, first_a, last_a + 1)), Block(Rows(b, first_b, last_b + 1))
+class BlockReader:
+    """Reads spans in order, and remembers from one to the next which memory is still unwritten."""
+
+    def __init__(self, a: Trace, b: Trace) -> None:
+        self._traces, self._unwritten = (a, b), (Unwritten(), Unwritten())
+
+    def read(self, span: list[StepPair]) -> tuple[Block, Block]:
+        a, b = (
+            Block(Rows(self._traces[side], span[0][side], span[-1][side] + 1), self._unwritten[side]) for side in (0, 1)
+        )
+        return a, b
 
 
 def ranges(numbers: list[int]) -> str:

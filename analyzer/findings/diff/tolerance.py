@@ -12,6 +12,8 @@ from recorder.rules.masks import SMALLEST_MASK
 
 GAIN = 4.0  # covers the scatter of a distance that is estimated from four projections
 GROSS = 0.05  # a rewrite's intermediate values differ by more than this; a changed constant may differ by less
+FAR = 0.15  # results that are further apart are never close
+FAR_FOR_GRADIENTS = 0.5  # in bfloat16 the flips of ReLUs and poolings alone move these by a fifth
 ROUNDING_RMS = 0.4  # the rms error of one rounding, in units of eps, with a margin
 HALF = FLOAT_LIMITS["float16"]
 _SINGLE_EPS = FLOAT_LIMITS["float32"].eps
@@ -52,9 +54,16 @@ def shrinkage(block: Block, ops: Array, scale: Array) -> Array:
     return np.asarray(np.clip(block.term_size[ops], scale, scale * 1e12) / np.maximum(scale, 1e-300)).clip(min=1)
 
 
-def growth(block: Block, ops: Array, scale: Array) -> Array:
+def term_shares(block: Block, op: int) -> Array:
+    """How much the relative error of each input counts: in a sum, that of a small term counts little."""
+    sizes = block.values.rms(np.array(block.reads_of(op), int))
+    adds = block.traits[op] & int(Trait.CANCELS) and 0 < sizes.max(initial=0) < SMALLEST_MASK
+    return np.asarray(sizes / sizes.max()) if adds else np.ones(len(sizes))
+
+
+def growth(block: Block, ops: Array, scale: Array, most: float = _MOST_GROWTH) -> Array:
     """The factor by which each op multiplies the relative error of its inputs; `scale` is its result's rms."""
     traits, size = block.traits[ops], block.term_size[ops]
-    cancelled = np.where(traits & int(Trait.CANCELS), shrinkage(block, ops, scale).clip(max=_MOST_GROWTH), 1.0)
+    cancelled = np.where(traits & int(Trait.CANCELS), shrinkage(block, ops, scale).clip(max=most), 1.0)
     exponent = np.where(size < SMALLEST_MASK, size.clip(1.0, 30.0), 3.0)  # a mask hides how large the other scores are
     return np.where(traits & int(Trait.EXPONENTIAL), exponent, cancelled)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from analyzer.findings.diff import growth, steps
+from analyzer.findings.diff import blind_spots, growth, precision, steps
 from analyzer.findings.diff.answer import Diff, ModuleDistance, Parting, StepDistance
 from analyzer.findings.diff.explain import Explainer
 from analyzer.findings.diff.judge import Judge, Suspect
+from analyzer.findings.diff.outcomes import Outcomes
 from analyzer.findings.diff.pairing import Pairing, PairKind
 from analyzer.findings.diff.setup import allows_tf32
 from analyzer.findings.diff.tolerance import GROSS, Tolerance
@@ -15,6 +16,7 @@ from analyzer.reading.trace import Trace
 from recorder.tracefile.schema import StepFlag
 
 _LATER_BLOCKS = 8  # after the runs have parted, only so many are read, to show the growth
+_EARLY_OPS, _SHARED = 100, 1e-5  # one of so many first results, found this near in the other run, relates the two
 
 
 class TraceComparison:
@@ -30,6 +32,8 @@ class TraceComparison:
         self.unpaired = np.zeros(2, int)
         self.carried = 0.0
         self.related = False
+        self.gaps: dict[str, str] = {}  # the first of each kind
+        self.blocks = steps.BlockReader(a, b)
 
     def run(self, start: tuple[int, int] | None) -> Diff:
         pairs = steps.paired_steps(self.a, self.b, start)
@@ -39,25 +43,26 @@ class TraceComparison:
         if not self.related:
             return Diff("inconclusive", None, self.ops, (self._why_not_compared(pairs),), steps=self.steps)
         for span in spans[::-1][:: len(spans) // _LATER_BLOCKS + 1][::-1]:
-            self.by_step += growth.by_step(*steps.read_blocks(self.a, self.b, span))
+            a, b = self.blocks.read(span)
+            self.by_step += growth.by_step(a, b, Outcomes(a, b).partner)
         return Diff(
             "different" if self.first else "close" if self.first_bitwise else "same",
             self.first,
             self.ops,
-            gaps=(),
+            gaps=() if self.first else tuple(self.gaps.values()),
             first_bitwise=self.first_bitwise,
             steps=self.steps,
             paired=self.paired,
             unpaired=(int(self.unpaired[0]), int(self.unpaired[1])),
             by_module=self.by_module,
             by_step=tuple(self.by_step),
-            remarks=(*self._left_out(pairs), *self._drift()),
+            remarks=tuple(self._left_out(pairs)),
         )
 
     def _compare(self, span: list[steps.StepPair]) -> None:
-        a, b = steps.read_blocks(self.a, self.b, span)
-        self.by_step += growth.by_step(a, b)
+        a, b = self.blocks.read(span)
         pairing = Pairing(a, b, self.tolerance, self.carried, self.tf32)
+        self.by_step += growth.by_step(a, b, pairing.outcomes.partner)
         self.ops += a.op_count + b.op_count
         self.steps += int(np.count_nonzero(a.rows.flags & int(StepFlag.TAIL) == 0))
         self.paired += int(np.count_nonzero(pairing.kind == PairKind.OP))
@@ -67,14 +72,20 @@ class TraceComparison:
             return
         judge = Judge(pairing)
         suspect = judge.run()
+        if suspect is None and self.tolerance.derived and (far := precision.far_apart(pairing)) is not None:
+            suspect = precision.lost_digits(pairing, far)
         bitwise = None if self.first_bitwise else _first_bitwise(judge, suspect)
         if self.exact and bitwise:
             suspect, bitwise = bitwise, None
         if bitwise:
-            self.first_bitwise = Explainer(pairing, bitwise).explain()
+            self.first_bitwise = Explainer(judge, bitwise).explain()
         if shown := suspect or bitwise:
             self.by_module = growth.by_module(pairing, shown.pair)
-        partings = [Explainer(pairing, suspect).explain() if suspect else None, self._raised_in_one(span)]
+        found = Explainer(judge, suspect).explain() if suspect else None
+        if found and (gap := blind_spots.other_sizes(found)):
+            found, self.gaps["sizes"] = None, self.gaps.get("sizes", gap)
+        self.gaps = blind_spots.of(judge) | self.gaps
+        partings = [found, self._raised_in_one(span)]
         self.first = min(filter(None, partings), key=lambda parting: parting.step, default=None)
         self.first = self.first and self._with_skipped_update(self.first)
         self.carried = max(self.carried, _largest_error(judge))
@@ -121,13 +132,6 @@ class TraceComparison:
                 remarks.append(f"steps of {'ab'[side]} that were not compared: {steps.ranges(numbers)}")
         return remarks
 
-    def _drift(self) -> list[str]:
-        far = (row.step for row in self.by_step if max(row.loss or 0, row.parameters or 0) > 2 * GROSS)
-        step = None if self.first else next(far, None)
-        if step is None:
-            return []
-        return [f"by step {step} rounding alone has carried the runs far apart; a small fault could hide from there on"]
-
 
 def _are_related(pairing: Pairing) -> bool:
     """Runs of one program share values, or else most of their ops."""
@@ -143,14 +147,21 @@ def _are_related(pairing: Pairing) -> bool:
         )
         for block in pairing.blocks
     ]
-    return bool(fewest and np.isin(given[0], given[1]).any())
+    return bool(fewest and (np.isin(given[0], given[1]).any() or _share_early_results(pairing)))
+
+
+def _share_early_results(pairing: Pairing) -> bool:
+    a = pairing.a
+    made = a.first_write(np.flatnonzero(a.computes)[:_EARLY_OPS])
+    made = made[(a.values.bags(made).spread > GROSS) & (a.values.eps[made] > 0) & (a.values.rms(made) > 0)]
+    return bool(pairing.counterparts.exist(0, made, _SHARED).any())
 
 
 def _first_bitwise(judge: Judge, suspect: Suspect | None) -> Suspect | None:
     """The first pair before `suspect` with other bits, not counting the inside of a rewrite."""
     pairing, inputs, outputs = judge.pairing, judge.inputs, judge.outputs
     is_op = pairing.kind == PairKind.OP
-    in_inputs = (inputs.distance > 0) & pairing.in_order
+    in_inputs = (inputs.distance > 0) & (pairing.in_order | (pairing.kind[inputs.pair] == PairKind.PARTS))
     unequal = np.where(is_op, outputs.per_pair(outputs.distance > 0), inputs.per_pair(in_inputs)) & ~judge.differing
     pairs = np.flatnonzero(unequal[: suspect.pair if suspect else None])
     if not len(pairs):

@@ -1,9 +1,11 @@
 """The values of consecutive steps as columns, and the distance between two values."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
+from analyzer.findings.diff.bags import Bags
 from analyzer.reading.arrays import Array, factorize, token
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Layout
@@ -11,14 +13,16 @@ from analyzer.reading.rows import Rows
 from recorder.tracefile.schema import PROJECTIONS, ValueFlag
 
 _ROWS_AT_ONCE = 1 << 16
-_LEAST_DISTANCE = 1e-30  # stands for other bits that no statistic shows
+LEAST_DISTANCE = 1e-30  # stands for other bits that no statistic shows
 _NO_LAYOUT = Layout("none", "none", (0,), None, 0)
 
 
 class Values:
     """Each column ends with an entry for "no value", so that the index -1 needs no special case."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, unwritten: Array) -> None:
+        self._rows = rows
+        self.unwritten = np.append(unwritten, False)
         self.flags = np.append(rows.column("values", "flags"), np.uint8(0))
         layout_ids, places = factorize(rows.column("values", "layout"))
         self.layouts = [*map(rows.trace.texts.layout, layout_ids), _NO_LAYOUT]
@@ -37,12 +41,9 @@ class Values:
         own = np.full(len(like), -1, np.int32)
         own[owners] = np.arange(len(owners))
         self.row = np.where(own < 0, own[like], own)
-        self.row[self.flags & int(ValueFlag.UNWRITTEN) != 0] = -1
+        self.row[self.unwritten] = -1
 
-        def summary(name: str) -> Array:
-            column = rows.column("summaries", name)
-            return np.asarray(np.nan_to_num(np.append(column, column.dtype.type(0)), copy=False))
-
+        summary = self._summary
         self._fingerprint, self._mean, self._rms = summary("fingerprint"), summary("mean"), summary("rms")
         self._projections = [summary(f"projection{index}") for index in range(PROJECTIONS)]
         nan, pos_inf, neg_inf = summary("nan"), summary("pos_inf"), summary("neg_inf")
@@ -54,6 +55,26 @@ class Values:
         source = self.by_layout(lambda layout: 0 if _is_row_major(layout) else hash(_axes(layout)))[like]
         reordered = (own < 0) & (self.flags & int(ValueFlag.REORDERED) != 0)
         self.frame = np.where(reordered, token(self.geometry, source).astype(np.int32) | 1, 0).astype(np.int32)
+
+    def _summary(self, name: str) -> Array:
+        column = self._rows.column("summaries", name)
+        return np.asarray(np.nan_to_num(np.append(column, column.dtype.type(0)), copy=False))
+
+    @cached_property
+    def shape(self) -> Array:
+        """A hash of each value's shape."""
+        return self.by_layout(lambda layout: hash(layout.shape))
+
+    @cached_property
+    def _ends_and_non_finite(self) -> tuple[Array, Array, Array]:
+        counts = self._summary("nan") + self._summary("pos_inf") + self._summary("neg_inf")
+        return self._summary("min"), self._summary("max"), counts.astype(np.int64)
+
+    def bags(self, values: Array) -> Bags:
+        rows, numel = self.row[values], self.numel[values]
+        low, high, non_finite = (column[rows] for column in self._ends_and_non_finite)
+        finite = numel - non_finite
+        return Bags(numel, finite, self._mean[rows] * finite, self._rms[rows] ** 2 * finite, low, high)
 
     def rms(self, values: Array | int) -> Array:
         return np.asarray(self._rms[self.row[values]])
@@ -74,8 +95,14 @@ class Values:
         for start in range(0, len(ours), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             unequal = np.flatnonzero(self.unequal(ours[part], other, theirs[part]))
-            result[start + unequal] = self._estimate(ours[part][unequal], other, theirs[part][unequal], ordered)
+            left, right = ours[part][unequal], theirs[part][unequal]
+            in_order = ordered & (self.frame[left] == other.frame[right])
+            result[start + unequal] = self._estimate(left, other, right, in_order)
         return result
+
+    def distance_as_measured(self, ours: Array, other: "Values", theirs: Array) -> Array:
+        """That of the tensors whose summaries these borrow, before any transpose."""
+        return self._estimate(ours, other, theirs, np.ones(len(ours), bool))
 
     def unequal(self, ours: Array, other: "Values", theirs: Array) -> Array:
         """Whether both were measured and their bits, in the order they were measured in, differ."""
@@ -84,7 +111,7 @@ class Values:
         result: Array = differ & (self.row[ours] >= 0) & (other.row[theirs] >= 0)
         return result
 
-    def _estimate(self, ours: Array, other: "Values", theirs: Array, ordered: bool) -> Array:
+    def _estimate(self, ours: Array, other: "Values", theirs: Array, in_order: Array) -> Array:
         a, b, numel = self.row[ours], other.row[theirs], self.numel[ours]
         scale = np.maximum(np.maximum(self._rms[a], other._rms[b]), np.finfo(float).tiny)
 
@@ -93,8 +120,7 @@ class Values:
 
         # A projection on random signs has the variance rms(a - b)^2 / numel.
         moved = np.sqrt(sum(gap(*pair) ** 2 for pair in zip(self._projections, other._projections, strict=True)))
-        in_order = ordered & (self.frame[ours] == other.frame[theirs])
-        moved = np.where(in_order, np.maximum(moved * np.sqrt(numel / PROJECTIONS), _LEAST_DISTANCE), 0.0)
+        moved = np.where(in_order, np.maximum(moved * np.sqrt(numel / PROJECTIONS), LEAST_DISTANCE), 0.0)
         distance = np.maximum(moved, np.maximum(gap(self._rms, other._rms), gap(self._mean, other._mean)))
         comparable = (numel == other.numel[theirs]) & (self._non_finite[a] == other._non_finite[b])
         return np.where(comparable, distance.clip(max=2.0), np.inf)
