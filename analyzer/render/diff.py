@@ -17,6 +17,7 @@ from recorder.tracefile.schema import sample_positions
 
 _Row = TypeVar("_Row")
 _ROWS_SHOWN = 8
+_PLACES_SHOWN = 6
 _SOURCE_LINES_SHOWN = 16
 _REMEDIES = {
     "input": "give both runs the same weights and batches: seed before building the model and the loader",
@@ -124,8 +125,9 @@ def _parting_lines(parting: Parting) -> Iterator[Text]:
         yield from _contrast_lines(parting.values)
     yield from map(fact, parting.evidence)
     for name, ops in zip("ab", parting.rewritten, strict=True):
-        if len(places := dict.fromkeys(place(op.location) for op in ops)) > 1:
-            yield fact(f"nothing agrees from here on, so in {name} the fault may be at any of {', '.join(places)}")
+        if len(places := [*dict.fromkeys(place(op.location) for op in ops)]) > 1:
+            listed = ", ".join(places[:_PLACES_SHOWN]) + " or later" * (len(places) > _PLACES_SHOWN)
+            yield fact(f"nothing agrees from here on, so in {name} the fault may be at any of {listed}")
 
 
 def _op_title(op: Op) -> str:

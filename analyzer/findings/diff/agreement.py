@@ -11,13 +11,13 @@ from analyzer.findings.diff.judge import Judge
 from analyzer.findings.diff.tolerance import GROSS
 
 _MOST_OPS = 50_000  # that are walked in each run
-_MOST_LISTED = 16
+_MOST_LISTED = 100
 
 
 class Stretch:
     """The ops of one run between its last values that agree and the `ends`, in the step and phase of each end."""
 
-    def __init__(self, judge: Judge, side: int, ends: Sequence[int], limit: float) -> None:
+    def __init__(self, judge: Judge, side: int, ends: Sequence[int], limit: float, any_order: bool) -> None:
         self.block = block = judge.pairing.blocks[side]
         self._matches: dict[int, int] = {}
         self._is_cleared = judge.cleared(side)
@@ -26,15 +26,26 @@ class Stretch:
         values = np.array([*ends, *(value for op in walked for value in block.reads_of(op))], int)
         values = np.unique(np.concatenate([values, block.source[values]]))
         matches = self._counterparts.matches(side, values, limit)
+        matches = np.where(any_order & (matches == Match.REFUTED), Match.AS_BAG, matches)
         self._matches = dict(zip(values.tolist(), matches.tolist(), strict=True))
+        self._doubt_norms(walked)
         self.ops = self.before(ends)
         self.is_whole = len(self.ops) < _MOST_OPS and not (len(walked) >= _MOST_OPS and walked[0] in self.ops)
+
+    def _doubt_norms(self, ops: list[int]) -> None:
+        """Their results add up whatever they hold, so they agree in parts only if their inputs do."""
+        block = self.block
+        made = block.first_write(np.array(ops, int))
+        for row in np.flatnonzero(block.values.bags(made).is_normalised).tolist():
+            is_doubtful = self._matches.get(int(made[row])) == Match.IN_PARTS
+            if is_doubtful and block.follows_data[self.differing_reads(ops[row])].any():
+                self._matches[int(made[row])] = Match.REFUTED
 
     def agrees(self, value: int) -> bool:
         source = int(self.block.source[value])
         own, whole = (self._matches.get(one, Match.NONE) for one in (value, source))
-        is_refuted = own == Match.AS_BAG and whole == Match.REFUTED
-        return (max(own, whole) >= Match.AS_BAG and not is_refuted) or bool(self._is_cleared[source])
+        is_refuted = own < Match.IN_ORDER and whole == Match.REFUTED
+        return (max(own, whole) > Match.NONE and not is_refuted) or bool(self._is_cleared[source])
 
     def before(self, ends: Iterable[int]) -> list[int]:
         """The ops that lead to these values from ones that agree, in order."""
@@ -72,9 +83,8 @@ class Stretch:
                     yield int(self.block.root[value]), op
 
     def unchecked(self, first: int | None) -> list[int]:
-        """From the op named on, if they are few: the other run has no values to tell which of them is at fault."""
-        ops = [] if first is None else [op for op in self.ops if op >= first]
-        return ops if len(ops) <= _MOST_LISTED else []
+        """From the op named on. The other run has no values to tell which of them is at fault."""
+        return [] if first is None else [op for op in self.ops if op >= first][:_MOST_LISTED]
 
     def has_in_another_order(self, value: int, other: Block, theirs: int) -> bool:
         ours, wanted = np.array([value]), np.array([theirs])

@@ -7,12 +7,14 @@ import numpy as np
 from analyzer.reading.arrays import Array
 
 _TINY = float(np.finfo(float).tiny)
+_NORMALISED = 2e-3
 
 
 @dataclass(frozen=True)
 class Bags:
-    """One row for each bag. All but `numel` are over the finite elements."""
+    """One row for each bag. The sums and ends are over the finite elements."""
 
+    parts: Array  # how many tensors were poured together
     numel: Array
     finite: Array
     total: Array
@@ -58,6 +60,11 @@ class Bags:
         return np.asarray(np.sqrt((1 - (self.mean / self.rms.clip(min=_TINY)) ** 2).clip(min=0)))
 
     @property
+    def is_normalised(self) -> Array:
+        """A norm fixes the mean and the rms, so a part that holds neither end could be anything."""
+        return np.asarray(np.abs(self.rms - 1) < _NORMALISED)
+
+    @property
     def rank(self) -> Array:
         """A number that is near for bags that agree, and seldom for others, even after a norm has fixed their rms."""
         return np.asarray(self.rms + 0.7 * self.mean + 0.6 * self.high - 0.4 * self.low)
@@ -72,4 +79,4 @@ class Bags:
         return np.where(comparable, np.maximum(middle, ends), np.inf)
 
 
-_JOINS = np.add, np.add, np.add, np.add, np.minimum, np.maximum
+_JOINS = np.add, np.add, np.add, np.add, np.add, np.minimum, np.maximum

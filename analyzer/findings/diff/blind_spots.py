@@ -32,8 +32,8 @@ def of(judge: Judge) -> dict[str, str]:
         gaps["gradient"] = f"{subject} cannot be compared: no parameters of b add up to its size"
     for pair in _blurred_results(judge.pairing)[:1]:
         step = a.mark(int(judge.pairing.nodes[0][pair])).step
-        remedy = "return tensors of one shape, or run both in float32"
-        gaps["result"] = f"the results of step {step} have other shapes and too few digits to compare: {remedy}"
+        why = "they have other shapes, and are normalised or too coarse to be added up; return tensors of one shape"
+        gaps["result"] = f"the results of step {step} cannot be compared: {why}"
     for step in _partly_written_results(judge.pairing)[:1].tolist():
         gaps["unwritten"] = f"the results of step {a.rows.numbers[step]} cannot be compared: they hold unwritten memory"
     for step in _unchecked_steps(judge.pairing)[:1].tolist():
@@ -43,10 +43,13 @@ def of(judge: Judge) -> dict[str, str]:
 
 
 def _blurred_results(pairing: Pairing) -> list[int]:
-    """A bag hardly changes when its elements do, so in a narrow dtype a wrong piece of a result could pass."""
+    """A bag hardly changes when its elements do, so in a narrow dtype or after a norm a wrong piece could pass."""
     a, inputs = pairing.a, pairing.inputs
     results = (pair for pair, parts in pairing.parts.items() if a.mark_role[parts.marks[0][0]] == Role.RESULT)
-    return [pair for pair in results if inputs.eps[inputs.starts[pair]] >= HALF.eps]
+    links = inputs.starts[list(results)]
+    is_blurred = (inputs.eps[links] >= HALF.eps) | a.values.bags(inputs.a[links]).is_normalised
+    pairs: list[int] = inputs.pair[links[is_blurred]].tolist()
+    return pairs
 
 
 def _partly_written_results(pairing: Pairing) -> Array:

@@ -15,14 +15,16 @@ from analyzer.findings.diff.block import Block
 from analyzer.reading.arrays import Array, mapped, spread, token
 
 _NEIGHBOURS = 6  # how many bags are tried on each side of a wanted one, in the order of their rank
+_MOST_PARTS = 8  # two pools of more could hide a fault in one part
 _UNSHUFFLED = 0.3  # another order moves the elements by 1.4 times their spread, so a distance below this is none
 
 
 class Match(IntEnum):
     REFUTED = -1  # there is an equal bag, but its elements differ place by place
     NONE = 0
-    AS_BAG = 1
-    IN_ORDER = 2
+    IN_PARTS = 1
+    AS_BAG = 2
+    IN_ORDER = 3
 
 
 class _Pools(NamedTuple):
@@ -98,7 +100,7 @@ class Counterparts:
 
     def exist(self, side: int, values: Array, limit: Array | float) -> Array:
         """For each of these values of one run, whether the other run has its elements in that step, within `limit`."""
-        return np.asarray(self.matches(side, values, limit) >= Match.AS_BAG)
+        return np.asarray(self.matches(side, values, limit) > Match.NONE)
 
     def matches(self, side: int, values: Array, limit: Array | float) -> Array:
         if not len(values):
@@ -116,7 +118,7 @@ class Counterparts:
             limits[np.append(wanted, pools.members[asked[first]])],
         )
         matches = np.zeros(len(limits), np.int8)
-        matches[pools.members[asked[found[len(wanted) :][places] == Match.AS_BAG]]] = Match.AS_BAG
+        matches[pools.members[asked[found[len(wanted) :][places] > Match.NONE]]] = Match.IN_PARTS
         alone = found[: len(wanted)]
         matches[wanted] = np.where(matches[wanted] > 0, np.maximum(matches[wanted], alone), alone)
         return np.asarray(matches[values] * (ours.block.values.row[values] >= 0))
@@ -131,7 +133,7 @@ class Counterparts:
         ours, theirs = self._blocks[side].values, self._blocks[1 - side].values
         offered, their_bags, their_steps = self._stocks[1 - side].offers(np.unique(bags.numel))
         order, centre = _places(token(their_steps, their_bags.numel), their_bags, token(steps, bags.numel), bags)
-        in_order, as_bag, refuted = np.zeros((3, len(wanted)), bool)
+        in_order, refuted, as_bag, in_parts = np.zeros((4, len(wanted)), bool)
         for offset in range(-_NEIGHBOURS, _NEIGHBOURS) if len(order) else ():
             tried = order[(centre + offset).clip(0, len(order) - 1)]
             rows = np.flatnonzero((their_steps[tried] == steps) & (bags.distance(their_bags[tried]) <= limits))
@@ -139,10 +141,12 @@ class Counterparts:
             has_order = (left >= 0) & (right >= 0)
             distance = ours.distance_as_measured(left, theirs, right)
             same_layout = (ours.frame[left] == theirs.frame[right]) & (ours.shape[left] == theirs.shape[right])
-            as_bag[rows] = True
+            as_bag[rows] |= has_order
+            in_parts[rows] |= np.minimum(bags.parts[rows], their_bags.parts[tried[rows]]) <= _MOST_PARTS
             in_order[rows] |= has_order & (distance <= limits[rows])
             refuted[rows] |= has_order & (same_layout | (distance < _UNSHUFFLED * bags[rows].spread))
-        return np.select([in_order, refuted, as_bag], [Match.IN_ORDER, Match.REFUTED, Match.AS_BAG], Match.NONE)
+        found = [Match.IN_ORDER, Match.REFUTED, Match.AS_BAG, Match.IN_PARTS]
+        return np.select([in_order, refuted, as_bag, in_parts], found, Match.NONE)
 
 
 def _places(offered_keys: Array, offered: Bags, wanted_keys: Array, wanted: Bags) -> tuple[Array, Array]:

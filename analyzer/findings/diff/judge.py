@@ -50,6 +50,7 @@ class Judge:
         self.pairing = pairing
         self.inputs, self.outputs = pairing.inputs, pairing.outputs
         self.differing = np.zeros(len(pairing.kind), bool)  # pairs that hold or carry a suspect
+        self.confirmed_at: dict[int, int] = {}  # for the pair of a suspect, the input at which it was confirmed
         self._taint: tuple[dict[int, Suspect], dict[int, Suspect]] = {}, {}
         self._carriers: dict[int, int] = {}
         self._reestimated: set[int] = set()
@@ -89,7 +90,9 @@ class Judge:
         eps = self.outputs.eps[rows].max(initial=self.inputs.eps[link])
         return GAIN * typical + float(rounding(eps, self.inputs.scale[link]))
 
-    def _confirm(self, suspect: Suspect) -> None:
+    def _confirm(self, suspect: Suspect, link: int | None = None) -> None:
+        if link is not None:
+            self.confirmed_at.setdefault(suspect.pair, link)
         self._confirmed = min(suspect, self._confirmed or suspect)
 
     def _judge(self, pair: int) -> None:
@@ -101,7 +104,7 @@ class Judge:
                 faults.append(_Fault(link, suspect, self._allowed(link, link_error)))
         if self.pairing.kind[pair] != PairKind.OP:
             for fault in faults:
-                self._confirm(fault.suspect)
+                self._confirm(fault.suspect, fault.link)
             return
         rows = np.arange(self.outputs.starts[pair], self.outputs.starts[pair + 1])
         bounds = self.pairing.close_bound(rows, error)
@@ -117,7 +120,7 @@ class Judge:
         numel = self.pairing.a.values.numel[self.outputs.a[rows]]
         only_statistics = not suspect.excusable and bool((numel[apart] < numel[:1]).all())  # as a norm saves them
         if faults and (only_statistics or not apart.any()) and self._waters_down(pair, faults, rows):
-            self._confirm(suspect)
+            self._confirm(suspect, faults[0].link)
 
     def _judge_input(self, pair: int, link: int) -> tuple[Suspect | None, float]:
         """What is wrong with an input, and the error that rounding may have left in it."""
@@ -330,10 +333,25 @@ class Judge:
         traits = int(a.traits[self.pairing.nodes[0][pair]])
         if math.isinf(distance) or len(faults) > 1 or changes(*self._arguments(pair)):
             return not len(rows)
+        if self.pairing.is_rearranged(links[0]) and self._began_in_views(faults[0].suspect):
+            others = [link for link in inputs.rows(pair) if link != links[0]]
+            if traits & Trait.REDUCES or not self.pairing.in_order[others].all():  # these may be reordered to match
+                return False
         if traits & Trait.REDUCES and faults[0].suspect.pair == pair:  # a sum does not care for the order
             unordered = a.values.distance(inputs.a[links], b.values, inputs.b[links], ordered=False)
             return not (excusable and unordered[0] <= faults[0].allowed)
         return not (excusable and traits & Trait.INVARIANT)
+
+    def _began_in_views(self, suspect: Suspect) -> bool:
+        """Whether the runs only lay a tensor out otherwise, as time-major or batch-major, with no op that moves it."""
+        if suspect.link is None or not self.pairing.is_rearranged(suspect.link):
+            return False
+        values = self.inputs.a[suspect.link], self.inputs.b[suspect.link]
+        for block, unpaired, value in zip(self.pairing.blocks, self.pairing.unpaired, values, strict=True):
+            writer = block.writer[block.source[value]]
+            if writer >= 0 and unpaired[writer] and block.traits[writer] & int(Trait.EXACT):
+                return False
+        return True
 
     def _carry(self, suspect: Suspect, rows: Array, error: float) -> None:
         pairing = self.pairing

@@ -33,6 +33,7 @@ class Outcomes:
         self.partner = align_marks(a, b)
         self.parts: list[Parts] = []
         self.unmatched: list[int] = []  # gradients of `a` that nothing of `b` could be held against
+        self._unpair_replaced_weights()
         self._pair_split_weights()
         self._excuse_updates_from_noise()
         self._pair_rearranged_weights()
@@ -45,6 +46,13 @@ class Outcomes:
             for block, marks in zip(self._blocks, (ours, theirs), strict=True)
         )
         return Parts((ours, theirs), max(float(a.distance(b)[0]), LEAST_DISTANCE))
+
+    def _unpair_replaced_weights(self) -> None:
+        """A port may keep the module that it took its weights from, and never use it."""
+        a, b = self._blocks
+        marks = np.flatnonzero(self.partner >= 0)
+        ours, theirs = _is_idle(a)[marks], _is_idle(b)[self.partner[marks]]
+        self.partner[marks[ours != theirs]] = -1
 
     def _pair_rearranged_weights(self) -> None:
         """A parameter that has the same numbers in another order, and with it its gradient and optimizer state."""
@@ -130,9 +138,18 @@ def _name(block: Block, mark: int) -> tuple[str, str]:
     return state, parameter
 
 
+def _is_idle(block: Block) -> Array:
+    """For each mark, whether it is of a parameter that no op reads or writes, or of its missing gradient."""
+    used = block.storage[np.append(block.reads[: block.read_starts[block.op_count]], block.writes)]
+    is_parameter = block.mark_role == Role.PARAMETER
+    idle = is_parameter & ~np.isin(block.storage[block.mark_value], used)
+    return np.asarray(idle | (block.mark_value < 0) & np.isin(block.mark_names, block.mark_names[idle]))
+
+
 def _left_over(block: Block, paired: Array) -> dict[tuple[int, str, bool], list[int]]:
     """The unpaired marks of weights that may be parts of one, which are of one moment, kind and number of axes."""
     free = last_marks(block) & np.isin(block.mark_role, _OF_WEIGHTS) & (block.values.row[block.mark_value] >= 0)
+    free &= ~_is_idle(block)
     free[paired] = False
     moments, groups = mark_moments(block), defaultdict(list)
     parameters = dict.fromkeys(block.mark_names[block.mark_role == Role.PARAMETER].tolist())

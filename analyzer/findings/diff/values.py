@@ -74,7 +74,8 @@ class Values:
         rows, numel = self.row[values], self.numel[values]
         low, high, non_finite = (column[rows] for column in self._ends_and_non_finite)
         finite = numel - non_finite
-        return Bags(numel, finite, self._mean[rows] * finite, self._rms[rows] ** 2 * finite, low, high)
+        total, squares = self._mean[rows] * finite, self._rms[rows] ** 2 * finite
+        return Bags(np.ones(len(rows), np.int32), numel, finite, total, squares, low, high)
 
     def rms(self, values: Array | int) -> Array:
         return np.asarray(self._rms[self.row[values]])

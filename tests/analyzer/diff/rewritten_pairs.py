@@ -147,7 +147,7 @@ class Decoder(nn.Module):
             is_causal = q.shape[2] > 1 or self.bug == "causal"
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)  # bug: causal
             x = x + mixed.transpose(1, 2).flatten(2)
-        return self.head(x)
+        return self.head(F.layer_norm(x, (32,)))
 
 
 @rewrite("position", "values", "causal", trains=(False,), steps=3)
@@ -183,3 +183,30 @@ def micro_batches_with_no_optimizer(changed, bug):
             (model(part).square().sum() / (8 * len(part) if bug else 32)).backward()  # bug: weighting
 
     return model, call
+
+
+@rewrite("activation")
+def time_major(changed, bug):
+    model, x = nn.ModuleList(nn.Linear(16, 16) for _ in range(3)), torch.randn(3, 5, 16)
+
+    def call():
+        h = model[1](model[0](x.transpose(0, 1).contiguous() if changed else x).tanh())
+        h = h.sigmoid() if bug else h.relu()  # bug: activation
+        return model[2](h).transpose(0, 1).contiguous() if changed else model[2](h)
+
+    return model, call
+
+
+@rewrite(trains=(True,))
+def multi_head_attention_written_out(changed, bug):
+    attention, fused, x = nn.MultiheadAttention(32, 4, batch_first=True), nn.Linear(32, 96), torch.randn(2, 6, 32)
+    fused.load_state_dict({"weight": attention.in_proj_weight, "bias": attention.in_proj_bias})
+    parts = split(fused, 3)
+
+    def port():
+        q, k, v = (heads(part(x)) for part in parts)
+        return attention.out_proj(((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+    if changed:
+        return nn.ModuleList([parts, attention.out_proj]), port
+    return attention, lambda: attention(x, x, x, need_weights=False)[0]
