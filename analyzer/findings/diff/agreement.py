@@ -101,6 +101,11 @@ class Stretch:
         """The size of its result, and of each whole that it may be a part of."""
         return {self.size(op), *self._counterparts.pool_sizes(self._side, self.block.writes_of(op)[:1])}
 
+    def makers_like(self, op: int, other: "Stretch", ops: list[int]) -> list[int]:
+        """The op that made an input of `op`, if it is of the kind that ends `ops` in the other run."""
+        makers = self.block.writer[self.block.source[self.block.reads_of(op)]].tolist()
+        return [maker for maker in makers if ops and maker >= 0 and self.kind(maker) == other.kind(ops[-1])][:1]
+
     def differing_reads(self, op: int) -> list[int]:
         return [value for value in self.block.reads_of(op) if not self.agrees(value)]
 
@@ -119,11 +124,22 @@ def first_after_agreement(ours: Stretch, theirs: Stretch) -> Firsts | None:
     while a is not None and b is not None and ours.kind(a) == theirs.kind(b):
         # Both runs do the same here, so the difference came in with an operand.
         left, right = ours.before(ours.differing_reads(a)), theirs.before(theirs.differing_reads(b))
+        if ours.size(a) != theirs.size(b):
+            left, right = left or ours.makers_like(a, theirs, right), right or theirs.makers_like(b, ours, left)
         makers = max(left, default=None), max(right, default=None)
         if not (left or right) or not _are_comparable(ours, theirs, makers):
             break
+        if left and right and ours.size(left[-1]) != theirs.size(right[-1]):
+            left, right = _common_ending(ours, theirs, left, right)
         a, b = ours.first_of(left), theirs.first_of(right)
     return a, b
+
+
+def _common_ending(ours: Stretch, theirs: Stretch, left: list[int], right: list[int]) -> tuple[list[int], list[int]]:
+    """A small part, such as one position, may agree by chance, which cuts the same code shorter in one run."""
+    count = min(len(left), len(right))
+    is_same_code = list(map(ours.kind, left[-count:])) == list(map(theirs.kind, right[-count:]))
+    return (left[-count:], right[-count:]) if is_same_code else (left, right)
 
 
 def run_the_same_ops(ours: Stretch, theirs: Stretch) -> bool:
