@@ -19,6 +19,11 @@ def number(value: float) -> str:
     return text + ".0" if text.lstrip("-").isdigit() else text
 
 
+def share(fraction: float) -> str:
+    """`100%`, `11.2%`, `0.35%`, `<0.01%`"""
+    return f"{100 * fraction:.2f}".rstrip("0").rstrip(".") + "%" if fraction >= 1e-4 else "<0.01%"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from analyzer.render.tables import blocks, short
-from analyzer.render.terminal import text
+from analyzer.render.terminal import text, width
 
 Numbers = Sequence[float | None]
 WIDTH = 60
+_LEAST_WIDTH = 8
 _HEIGHT = 5
 _LOG_FROM = 100.0  # the ratio of largest to smallest from which a plot is logarithmic
 _MARGIN = 10
@@ -74,7 +75,7 @@ def plot(title: str, steps: Sequence[int], numbers: Numbers) -> Iterator[Text]:
     if len(steps) == 1 or all(number == known[0] for number in known):
         yield Text.assemble(text(title, "bold"), f": {short(known[0])}", " throughout" * (len(known) > 1))
         return
-    columns = columns_of(steps, numbers, WIDTH)
+    columns = columns_of(steps, numbers, min(WIDTH, max(width() - _MARGIN - 2, _LEAST_WIDTH)))
     scale = _scale(columns)
     facts = [f"{short(known[0])} to {short(known[-1])}"] + ["log scale"] * scale.logarithmic
     bad = [step for step, number in zip(steps, numbers, strict=True) if not math.isfinite(number or 0)]

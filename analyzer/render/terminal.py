@@ -1,5 +1,6 @@
 """Pieces that terminal answers share. Nothing here reads markup, so text from a trace stays text."""
 
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -10,12 +11,21 @@ from analyzer.reading.model import Frame, Op
 from analyzer.words import place, printable
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means a finding."""
+        raise BrokenPipeError
+
+
 def make_console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")  # an ASCII-only locale must not stop the answer
-    width = None if stream.isatty() else 160
-    return Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
+    return _Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width())
+
+
+def width() -> int:
+    return shutil.get_terminal_size((160, 0)).columns
 
 
 def drawable(glyphs: str, plain: str) -> str:

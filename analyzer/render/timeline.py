@@ -1,5 +1,6 @@
 """`timeline` in the terminal and as JSON."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -12,10 +13,11 @@ from analyzer.render.first_bad import describe_data
 from analyzer.render.json_output import dumps, frame_json, op_json
 from analyzer.render.plots import plot, sparkline
 from analyzer.render.tables import short, table
-from analyzer.render.terminal import fact, gap_lines, labelled, text
-from analyzer.words import counted, number, op_at, place
+from analyzer.render.terminal import fact, gap_lines, labelled, text, width
+from analyzer.words import counted, number, op_at, place, share
 
 _SHOWN = 8
+_CURVE = "over the steps"
 
 
 def to_json(found: Timeline) -> str:
@@ -24,6 +26,7 @@ def to_json(found: Timeline) -> str:
         "points": [asdict(point) for point in found.points],
         "activations": {series.name: series.numbers for series in found.activations},
         "gradients": {series.name: series.numbers for series in found.gradients},
+        "weights": {series.name: series.numbers for series in found.weights},
         "growth": [asdict(growth) for growth in found.growth],
         "spikes": [{**vars(spike), "op": spike.op and op_json(spike.op)} for spike in found.spikes],
         "headroom": _extremes_json(found.headroom),
@@ -70,12 +73,13 @@ def _headline(found: Timeline) -> str:
 def _plots(found: Timeline) -> Iterator[Text]:
     points = found.points
     recorded = [point for point in points if point.recorded]
-    largest = max(recorded, key=lambda point: point.activation or 0.0, default=None)
-    where = f" (highest in `{largest.module}`)" if largest and largest.module else ""
+    broken = (point for point in recorded if not math.isfinite(point.activation or 0))
+    largest = next(broken, None) or max(recorded, key=lambda point: point.activation or 0.0, default=None)
+    where = f" (in `{largest.module}`)" if largest and largest.module else ""
     for title, shown, numbers in (
         ("loss", points, [point.loss for point in points]),
         ("gradient norm", points, [point.gradient_norm for point in points]),
-        (f"largest finite activation{where}", recorded, [point.activation for point in recorded]),
+        (f"largest activation{where}", recorded, [point.activation for point in recorded]),
     ):
         if lines := list(plot(title, [point.step for point in shown], numbers)):
             yield from [Text(), *lines]
@@ -94,8 +98,9 @@ def _spikes(spikes: Sequence[Spike], limit: int | None) -> Iterator[Text]:
     yield from _more(len(spikes[limit:]) if limit else 0)
 
 
-def _subject(growth: Growth) -> str:
-    return f"the {'activations' if growth.quantity == 'activation' else 'gradient'} of `{growth.name}`"
+def subject(growth: Growth) -> str:
+    what = {"activation": "activations of", "weight": "parameter", "gradient": "gradient of"}[growth.quantity]
+    return f"the {what} `{growth.name}`"
 
 
 def _growth(found: Timeline, limit: int | None) -> Iterator[Text]:
@@ -103,26 +108,21 @@ def _growth(found: Timeline, limit: int | None) -> Iterator[Text]:
         return
     yield Text()
     if not found.growth:
-        yield labelled("growth", "no activation or gradient ended ten times above its early level")
+        yield labelled("growth", "no activation, weight or gradient ended ten times above its early level")
         return
     firsts = {growth.quantity: growth for growth in reversed(found.growth)}
     for growth in sorted(firsts.values(), key=found.growth.index):
-        yield labelled("first to grow", f"{_subject(growth)}, from step {growth.step}", "bold yellow")
+        yield labelled("first to grow", f"{subject(growth)}, from step {growth.step}", "bold yellow")
     steps = [point.step for point in found.points]
-    series = {("activation", one.name): one for one in found.activations}
-    series |= {("gradient", one.name): one for one in found.gradients}
-    rows = [
-        (
-            str(growth.step),
-            growth.quantity,
-            growth.name,
-            short(growth.early),
-            short(growth.last),
-            sparkline(steps, series[growth.quantity, growth.name].numbers),
-        )
-        for growth in found.growth[:limit]
-    ]
-    yield from table(("from step", "what", "of", "early", "last", "over the steps"), rows, right=(0, 3, 4))
+    shown = found.growth[:limit]
+    header = ("from step", "what", "of", "early", "last")
+    rows = [(str(each.step), each.quantity, each.name, short(each.early), short(each.last)) for each in shown]
+    room = width() - max(line.cell_len for line in table(header, rows, right=(0, 3, 4))) - 2
+    if room >= len(_CURVE):
+        curves = (sparkline(steps, found.series_of(each).numbers, min(room, 24)) for each in shown)
+        yield from table((*header, _CURVE), [(*row, next(curves)) for row in rows], right=(0, 3, 4))
+    else:
+        yield from table(header, rows, right=(0, 3, 4))
     yield from _more(len(found.growth) - len(rows))
 
 
@@ -135,7 +135,7 @@ def _extremes(title: str, measure: str, extremes: Sequence[Extreme], limit: int 
             extreme.module,
             extreme.dtype,
             short(extreme.magnitude),
-            f"{extreme.share_of_limit:.2%}" if extreme.share_of_limit >= 1e-4 else "<0.01%",
+            share(extreme.share_of_limit),
             f"{extreme.op} ({extreme.op_id})",
             place(extreme.location),
         )

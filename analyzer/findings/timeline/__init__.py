@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from analyzer.findings.timeline.spikes import find_spikes
 from analyzer.reading.model import Mark
 from analyzer.reading.step import Step
 from analyzer.reading.trace import NO_OPS, Trace
-from recorder.tracefile.schema import Kind, MarkFlag, Role, StepFlag
+from recorder.tracefile.schema import NO_ROW, Kind, MarkFlag, Role, StepFlag
 
 __all__ = ["Extreme", "Growth", "Point", "Series", "Spike", "Timeline", "timeline"]
 
@@ -24,25 +25,25 @@ _ByStep = dict[int, dict[str, float]]
 
 def timeline(trace: Trace) -> Timeline:
     points, gradients = _history(trace)
-    activations: _ByStep = {}
+    activations, sound, weights = _ByStep(), _ByStep(), _ByStep()
     ranges = Ranges(trace)
     for step in trace.steps():
         if not len(step) or (step.flags & StepFlag.TAIL and trace.step_count):
             continue
-        peaks = activations[step.number] = ranges.add(step)
         watched = points.get(step.number) if trace.options.get("watch") else None  # a replay may hold only a part
         norms = gradients[step.number] = gradients[step.number] if watched else gradient_norms(step)
-        module = max(peaks, key=peaks.__getitem__, default=None)
-        peak = None if module is None else peaks[module]
         loss = watched.loss if watched else _loss(step)
-        points[step.number] = Point(step.number, True, loss, _total(norms), peak, module, was_skipped(step))
+        point = Point(step.number, True, loss, _total(norms), skipped=was_skipped(step))
+        activations[step.number], sound[step.number] = ranges.add(step, went_bad=_went_bad(step, point))
+        weights[step.number] = _weights(step)
+        points[step.number] = _with_worst(point, activations[step.number])
     ordered = tuple(points[number] for number in sorted(points))
     usual = [point.step for point in ordered if not point.skipped]  # a scaler's overflows are no growth
     return Timeline(
         points=ordered,
-        activations=_series(ordered, activations),
+        activations=tuple(replace(each, limit=ranges.limits.get(each.name)) for each in _series(ordered, activations)),
         gradients=_series(ordered, gradients),
-        growth=find_growth(activations, {number: gradients[number] for number in usual}),
+        growth=find_growth(sound, weights, {number: gradients[number] for number in usual}),
         headroom=ranges.headroom(),
         float16_overflow=ranges.float16_overflow(),
         float16_underflow=ranges.float16_underflow(),
@@ -50,7 +51,30 @@ def timeline(trace: Trace) -> Timeline:
         ops=trace.op_count,
         gaps=tuple(gap for gap in trace.gaps if not (points and gap.endswith(NO_OPS))),
         spikes=find_spikes(trace, ordered),
+        weights=_series(ordered, weights),
     )
+
+
+def _went_bad(step: Step, point: Point) -> bool:
+    if point.loss is None and any(mark.value and mark.value.kinds & Kind.NAN for mark in step.marks(Role.RESULT)):
+        return True
+    return not math.isfinite(point.loss or 0) or not (point.skipped or math.isfinite(point.gradient_norm or 0))
+
+
+def _with_worst(point: Point, peaks: Mapping[str, float]) -> Point:
+    broken = (name for name, peak in peaks.items() if not math.isfinite(peak))
+    module = next(broken, None) or max(peaks, key=peaks.__getitem__, default=None)
+    return point if module is None else replace(point, activation=peaks[module], module=module)
+
+
+def _weights(step: Step) -> dict[str, float]:
+    """As the step's forward pass met them."""
+    sizes = np.where(step.value_kinds & int(Kind.NAN), np.nan, step.value_peaks)
+    found: dict[str, float] = {}
+    for mark in mark_rows(step, Role.PARAMETER):
+        if mark.value != NO_ROW and step.summary_rows[mark.value] != NO_ROW:
+            found.setdefault(mark.name, sizes.item(mark.value))
+    return found
 
 
 def _history(trace: Trace) -> tuple[dict[int, Point], _ByStep]:

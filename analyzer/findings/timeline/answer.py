@@ -5,6 +5,8 @@ from typing import Literal
 
 from analyzer.reading.model import Frame, Op
 
+Quantity = Literal["activation", "weight", "gradient"]
+
 
 @dataclass(frozen=True)
 class Point:
@@ -14,7 +16,7 @@ class Point:
     recorded: bool  # False for a step that `watch` ran unrecorded and kept only the history of
     loss: float | None
     gradient_norm: float | None  # over all gradients, before clipping and without the loss scale
-    activation: float | None = None  # the largest finite magnitude that the forward pass made, masks aside
+    activation: float | None = None  # the largest that the forward pass made; inf or nan only in a step that went bad
     module: str | None = None  # where that was
     skipped: bool = False  # by `GradScaler`
 
@@ -25,12 +27,13 @@ class Series:
 
     name: str
     numbers: tuple[float | None, ...]
+    limit: float | None = None  # of a module's activations: the largest finite number of their dtype
 
 
 @dataclass(frozen=True)
 class Growth:
-    name: str  # of a module, or of a parameter for its gradient
-    quantity: Literal["activation", "gradient"]
+    name: str  # of a module, or of a parameter
+    quantity: Quantity
     step: int  # from this step on it stayed above its early level
     early: float
     last: float
@@ -76,3 +79,8 @@ class Timeline:
     ops: int
     gaps: tuple[str, ...]
     spikes: tuple[Spike, ...] = ()
+    weights: tuple[Series, ...] = ()  # the largest magnitude, by parameter
+
+    def series_of(self, growth: Growth) -> Series:
+        among = {"activation": self.activations, "weight": self.weights, "gradient": self.gradients}[growth.quantity]
+        return next(series for series in among if series.name == growth.name)

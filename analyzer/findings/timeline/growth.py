@@ -1,31 +1,33 @@
-"""Which activations and gradients left their early level, and when."""
+"""Which activations, weights and gradients left their early level, and when."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Literal
 
-from analyzer.findings.timeline.answer import Growth
+from analyzer.findings.timeline.answer import Growth, Quantity
 
 GROWN = 10.0  # times the early level, at the end
 RISING = 2.0  # times the early level, ever since the growth began
+LARGE_WEIGHT = 1.0  # a bias starts at 0, so it grows tenfold in any healthy run
 
 _ByStep = Mapping[int, Mapping[str, float]]
 
 
-def find_growth(activations: _ByStep, gradients: _ByStep) -> tuple[Growth, ...]:
+def find_growth(activations: _ByStep, weights: _ByStep, gradients: _ByStep) -> tuple[Growth, ...]:
     """Within a step, activations come in the order they were made, since each passes its growth on to the next."""
     modules = sorted(
         _grown(activations, "activation"), key=lambda growth: list(activations[growth.step]).index(growth.name)
     )
-    parameters = sorted(
-        _grown(gradients, "gradient"), key=lambda growth: -gradients[growth.step][growth.name] / growth.early
-    )
-    return tuple(sorted(modules + parameters, key=lambda growth: growth.step))
+    large = [growth for growth in _steepest_first(weights, "weight") if growth.last > LARGE_WEIGHT]
+    return tuple(sorted(modules + large + _steepest_first(gradients, "gradient"), key=lambda growth: growth.step))
 
 
-def _grown(by_step: _ByStep, quantity: Literal["activation", "gradient"]) -> Iterator[Growth]:
+def _steepest_first(by_step: _ByStep, quantity: Quantity) -> list[Growth]:
+    return sorted(_grown(by_step, quantity), key=lambda growth: -by_step[growth.step][growth.name] / growth.early)
+
+
+def _grown(by_step: _ByStep, quantity: Quantity) -> Iterator[Growth]:
     histories = defaultdict[str, list[tuple[int, float]]](list)
     for step in sorted(by_step):
         for name, number in by_step[step].items():

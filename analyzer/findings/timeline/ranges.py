@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from analyzer.reading.step import Step
 from analyzer.reading.trace import Trace
 from analyzer.words import place
 from recorder.rules.masks import SMALLEST_MASK
-from recorder.tracefile.schema import NO_TEXT, OperandFlag, OpFlag, Phase
+from recorder.tracefile.schema import NO_ROW, NO_TEXT, Kind, OperandFlag, OpFlag, Phase, Role, ValueFlag
 
 _FLOAT16 = FLOAT_LIMITS["float16"]
 _MASK_TOLERANCE = 0.01  # a mask is added to scores, which shift it a little
@@ -30,6 +30,13 @@ class _Record:
     step: int
     op: int
     value: int
+
+
+class Activations(NamedTuple):
+    """By module, in the order in which they were made."""
+
+    peaks: dict[str, float]
+    sound: dict[str, float]  # without those from the step's first inf or nan on
 
 
 class _Outputs:
@@ -46,11 +53,13 @@ class _Outputs:
         )
         values = step.column("operands", "value")
         written = step.operand_is_output & (step.column("operands", "flags") & int(OperandFlag.WRITTEN) != 0)
-        rows = written & counted[step.operand_ops] & (limits[values] > 0) & ~np.isnan(lowest[values])
+        rows = written & counted[step.operand_ops] & (limits[values] > 0) & (step.summary_rows[values] != NO_ROW)
         rows &= ~_by_products(step) & ~unwritten[values]
         self.ops, self.values = step.operand_ops[rows], values[rows]
         self.limits = limits[self.values]
         self.forward = step.column("ops", "phase")[self.ops] == Phase.FORWARD
+        self.are_activations = self.forward & ~_are_weights(step)[self.values] & ~_only_copy(step)[self.ops]
+        self.kinds = step.value_kinds[self.values]
         self.rms = step.summary_column("rms")[self.values]
         self.peaks = np.maximum(self._unmasked(lowest[self.values]), self._unmasked(highest[self.values]))
         modules = step.op_modules[self.ops].astype(np.int64)
@@ -58,7 +67,7 @@ class _Outputs:
 
     def _unmasked(self, ends: NDArray[np.float64]) -> NDArray[np.float64]:
         """The magnitudes, with 0 for a mask: a large constant written in the code, or the dtype's very limit."""
-        magnitudes = np.abs(ends)
+        magnitudes = np.abs(np.nan_to_num(ends))
         literals = np.unique(np.abs(self.step.column("scalars", "number")))
         literals = literals[(literals >= SMALLEST_MASK) & np.isfinite(literals)]
         slack = np.where(ends < 0, _MASK_TOLERANCE, 0.0)
@@ -71,6 +80,19 @@ class _Outputs:
         rows = np.flatnonzero(among)
         rows = rows[np.argsort(-scores[rows], kind="stable")]
         return sorted(rows[np.unique(self.owners[rows], return_index=True)[1]].tolist())
+
+
+def _are_weights(step: Step) -> NDArray[np.bool_]:
+    """By value. A program may write its parameters outside an update."""
+    storages, marked = step.column("values", "storage"), step.column("marks", "value")
+    parameters = marked[(step.column("marks", "role") == Role.PARAMETER) & (marked != NO_ROW)]
+    flagged = step.column("values", "flags") & int(ValueFlag.PARAMETER) != 0
+    return np.isin(storages, np.concatenate([storages[parameters], storages[flagged]]))
+
+
+def _only_copy(step: Step) -> NDArray[np.bool_]:
+    """By op. Autocast's casts of a module's input and weights would hide what the module makes of them."""
+    return step.ops_where(lambda operator: operator.facts.copies and "writes" not in operator.traits)
 
 
 def _by_products(step: Step) -> NDArray[np.bool_]:
@@ -90,22 +112,35 @@ class Ranges:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._unwritten = Unwritten()
+        self.limits: dict[str, float] = {}  # of each module's activations
         self._closest: dict[str, _Record] = {}
         self._too_large: dict[str, _Record] = {}
         self._too_small: dict[str, _Record] = {}
 
-    def add(self, step: Step) -> dict[str, float]:
-        """Returns each module's largest activation, in the order they were made."""
+    def add(self, step: Step, *, went_bad: bool) -> Activations:
+        """In any other step an inf or a nan is a mask or a placeholder."""
         row = bisect_left(self._trace.step_numbers, step.number)
         made = _Outputs(step, self._unwritten.among(Rows(self._trace, row, row + 1)))
         wide, sized = made.limits > _FLOAT16.max, made.peaks > 0
         self._keep(self._closest, made, made.peaks / made.limits, made.peaks, sized)
         self._keep(self._too_large, made, made.peaks, made.peaks, wide & (made.peaks > _FLOAT16.max))
         self._keep(self._too_small, made, -made.rms, made.rms, wide & sized & (made.rms < _FLOAT16.smallest))
+        counted = made.are_activations & sized
+        peaks = self._peaks(made, counted)
+        broken = np.flatnonzero(made.are_activations & (made.kinds & int(Kind.NAN | Kind.POS_INF) != 0) & went_bad)
+        if not len(broken):
+            return Activations(peaks, peaks)
+        sound = self._peaks(made, counted & (made.ops < made.ops[broken[0]]))
+        firsts = np.sort(broken[np.unique(made.owners[broken], return_index=True)[1]]).tolist()
+        kinds = {self._name(int(made.owners[row])): np.nan if made.kinds[row] & Kind.NAN else np.inf for row in firsts}
+        return Activations({name: peak for name, peak in peaks.items() if name not in kinds} | kinds, sound)
+
+    def _peaks(self, made: _Outputs, among: NDArray[np.bool_]) -> dict[str, float]:
         peaks: dict[str, float] = {}
-        for row in made.best(made.peaks, made.forward & sized):
+        for row in made.best(made.peaks, among):
             owner = self._name(int(made.owners[row]))
             peaks[owner] = max(peaks.get(owner, 0.0), float(made.peaks[row]))
+            self.limits[owner] = min(self.limits.get(owner, np.inf), float(made.limits[row]))
         return peaks
 
     def _keep(

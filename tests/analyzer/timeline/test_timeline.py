@@ -81,7 +81,7 @@ def test_float16_headroom_overflow_and_underflow(path):
     assert (closest["dtype"], closest["magnitude"], closest["share_of_limit"]) == ("float16", 60000, 60000 / 65504)
     assert [each["magnitude"] for each in found["float16_overflow"]] == [240000, 90000]
     assert found["float16_underflow"][0]["location"]["code"] == "small = 1 / large / large"
-    assert "91.60%" in run("timeline", path).stdout
+    assert "91.6%" in run("timeline", path).stdout
 
 
 @pytest.mark.parametrize("fill", [-1e9, -1e4, torch.finfo(torch.float32).min, -math.inf])
