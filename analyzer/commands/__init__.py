@@ -27,14 +27,22 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except BrokenPipeError:  # from `--help`, for which click would exit with 1
+            _leave_closed_pipe()
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()  # at exit, a closed pipe would give a traceback and another status
         except (click.ClickException, click.exceptions.Exit):
             raise
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader, such as `head`, has enough
-            sys.exit(EXIT_COULD_NOT_TELL)
+            _leave_closed_pipe()
         except KeyboardInterrupt:
             _fail("interrupted")
         except (TraceError, AnalysisError, OSError) as error:
@@ -45,10 +53,20 @@ class _Commands(click.Group):
             _fail(f"internal error or malformed trace ({error!r}); NANANALYZE_TRACEBACK=1 shows where")
 
 
+def _leave_closed_pipe() -> NoReturn:
+    """The reader, such as `head`, has had enough. With `2>&1` it had both streams."""
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(EXIT_COULD_NOT_TELL)
+
+
 def _fail(message: str) -> NoReturn:
     from analyzer.words import printable
 
-    click.echo(f"error: {printable(message)}", err=True)
+    try:
+        click.echo(f"error: {printable(message)}", err=True)
+    except BrokenPipeError:
+        _leave_closed_pipe()
     sys.exit(EXIT_COULD_NOT_TELL)
 
 

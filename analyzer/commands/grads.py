@@ -10,13 +10,14 @@ from analyzer.commands.shared import (
     rank_option,
     traces_argument,
 )
+from recorder.rules.spellings import whole_number
 
 _EXITS = {"clean": EXIT_NOTHING_FOUND, "bad": EXIT_FINDING, "inconclusive": EXIT_COULD_NOT_TELL}
 
 
 @click.command("grads")
 @traces_argument
-@click.option("--step", type=int, help="Judge this step alone, not all steps together.")
+@click.option("--step", type=whole_number, metavar="N", help="Judge this step alone; -1 is the last.")
 @click.option("--all", "show_all", is_flag=True, help="List every tensor, cause and layer.")
 @rank_option
 @json_option

@@ -3,15 +3,14 @@ from pathlib import Path
 import click
 
 from analyzer.commands.output import check_output, force_option
-from analyzer.commands.shared import above_option, json_option, rank_option, traces_argument
+from analyzer.commands.shared import OutputFile, above_option, json_option, rank_option, traces_argument
+from recorder.rules.spellings import whole_number
 
 
 @click.command("graph")
 @traces_argument
-@click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="An .svg, .png, .pdf or .dot file."
-)
-@click.option("--step", type=int, help="Which step to draw.  [default: the culprit's, or the last]")
+@click.option("-o", "--output", type=OutputFile(), help="An .svg, .png, .pdf or .dot file.")
+@click.option("--step", type=whole_number, metavar="N", help="-1 is the last.  [default: the culprit's, or the last]")
 @click.option("--backward/--forward", default=None, help="Autograd graph or forward ops.  [default: the culprit's]")
 @click.option("--module", metavar="NAME", help="Draw only the inside of this module.")
 @click.option("--around", metavar="OP", help="Open the graph around this op, STEP:INDEX.")

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from analyzer.commands.one_op import check_writable, force_option, op_option, paths_and_op, target_argument
-from analyzer.commands.shared import json_option, rank_option
+from analyzer.commands.shared import OutputFile, json_option, rank_option
 from analyzer.errors import AnalysisError
 
 
@@ -13,7 +13,7 @@ from analyzer.errors import AnalysisError
 @op_option
 @click.option(
     "--script",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OutputFile(),
     help="Write a standalone reproduction here, with its data beside it as .npz.",
 )
 @force_option

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from analyzer.commands.output import check_output, force_option
-from analyzer.commands.shared import above_option, rank_option, traces_argument
+from analyzer.commands.shared import OutputFile, above_option, rank_option, traces_argument
 
 
 @click.command("report")
@@ -12,7 +12,7 @@ from analyzer.commands.shared import above_option, rank_option, traces_argument
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OutputFile(),
     default="report.html",
     show_default=True,
     help="The file to write.",

@@ -1,6 +1,11 @@
 """Options and exit statuses that the commands share."""
 
+from pathlib import Path
+from typing import Any
+
 import click
+
+from recorder.rules import spellings
 
 EXIT_NOTHING_FOUND = 0
 EXIT_FINDING = 1
@@ -20,3 +25,19 @@ def _positive(context: click.Context, parameter: click.Parameter, limit: float |
 above_option = click.option(
     "--above", type=float, callback=_positive, metavar="X", help="Treat finite magnitudes over X as bad too."
 )
+
+
+class OutputFile(click.Path):
+    def __init__(self) -> None:
+        super().__init__(dir_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(spellings.path(value), param, ctx)
+
+
+class Count(click.IntRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return super().convert(spellings.whole_number(value), param, ctx)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)

@@ -3,14 +3,14 @@ from pathlib import Path
 import click
 
 from analyzer.commands.one_op import check_writable, force_option, op_option, paths_and_op, target_argument
-from analyzer.commands.shared import json_option, rank_option
+from analyzer.commands.shared import OutputFile, json_option, rank_option
 from analyzer.errors import AnalysisError
 
 
 @click.command("show")
 @target_argument
 @op_option
-@click.option("--save", type=click.Path(dir_okay=False, path_type=Path), help="Export its saved tensors as .npz.")
+@click.option("--save", type=OutputFile(), help="Export its saved tensors as .npz.")
 @force_option
 @rank_option
 @json_option

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -13,6 +14,7 @@ from analyzer.reading.model import Frame, Op, PhaseName
 from analyzer.reading.step import PHASES, Step
 from analyzer.reading.trace import Trace
 from analyzer.words import place
+from recorder.rules import spellings
 
 _Test = Callable[[Step], NDArray[np.bool_]]
 
@@ -60,14 +62,20 @@ def ops(trace: Trace, wanted: OpFilter | None = None) -> OpLog:
 def _step_numbers(trace: Trace, given: str | None) -> list[int]:
     if given is None:
         return trace.step_numbers
-    match = re.fullmatch(r"(\d{1,18})|(\d{0,18}):(\d{0,18})", given.strip())
-    if not match:
-        raise AnalysisError(f"`{given}` is neither a step, such as 3, nor a range of steps, such as 3:5")
-    first, last = (match[1], match[1]) if match[1] else (match[2], match[3])
-    numbers = [step for step in trace.step_numbers if int(first or 0) <= step <= int(last or step)]
-    if first and last and int(first) > int(last):
+    first, last = (None if end is None else trace.number_of(end) for end in _ends(str(given)))
+    if first is not None and last is not None and first > last:
         raise AnalysisError(f"the range of steps `{given}` ends before it begins")
-    return numbers or [trace.step(int(first or last or 0)).number]  # which raises, naming the nearest steps
+    numbers = [step for step in trace.step_numbers if (first or 0) <= step <= (step if last is None else last)]
+    return numbers or [trace.step(first or last or 0).number]  # which raises, naming the nearest steps
+
+
+def _ends(given: str) -> tuple[int | None, int | None]:
+    with suppress(ValueError):
+        return (step := spellings.whole_number(given)), step
+    try:
+        return spellings.ends(given)
+    except ValueError:
+        raise AnalysisError(f"`{given}` is neither a step, such as 3, nor a range of steps, such as 3:5") from None
 
 
 def _tests(trace: Trace, wanted: OpFilter) -> Iterator[_Test]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from analyzer.errors import AnalysisError
 from analyzer.reading.trace import Progress, Trace
+from recorder.tracefile.errors import ForeignFileError
 
 StrPath = str | os.PathLike[str]
 _CACHE_BYTES_OF_ALL_RANKS = 384 << 20
@@ -20,7 +21,14 @@ class Run:
     def __init__(self, paths: Sequence[StrPath], progress: Progress | None = None) -> None:
         files = dict.fromkeys(file for path in paths for file in _expand(path))
         with ExitStack() as opened:
-            traces = [opened.enter_context(Trace(file, progress)) for file in files]
+            traces, foreign = [], []
+            for file in files:
+                try:
+                    traces.append(opened.enter_context(Trace(file, progress)))
+                except ForeignFileError as error:  # a folder or a glob may hold data and checkpoints too
+                    foreign.append(error)
+            if not traces:
+                raise foreign[0]
             self.traces = _by_rank(_without_parents(traces))
             for trace in traces:
                 trace.file.cache_limit = min(trace.file.cache_limit, _CACHE_BYTES_OF_ALL_RANKS // len(traces))

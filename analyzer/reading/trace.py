@@ -64,6 +64,15 @@ class Trace:
             raise AnalysisError(f"no step {number} in the trace; nearest: {', '.join(map(str, nearest)) or 'none'}")
         return self._cached_step(number)
 
+    def number_of(self, given: int) -> int:
+        """A user's step, where -1 is the last that the trace holds."""
+        if given >= 0:
+            return given
+        numbers = self.step_numbers[: self.step_count or None]
+        if -given > len(numbers):
+            raise AnalysisError(f"no step {given} in the trace, which holds {len(numbers):,}")
+        return numbers[given]
+
     def _read_step(self, number: int) -> Step:
         row = self._row_of_step[number]
         spans = {table: (int(starts[row]), int(starts[row + 1])) for table, starts in self.starts.items()}

@@ -10,14 +10,13 @@ from rich.text import Text
 
 from analyzer.findings.grads import Grads, Layer, Parameter, Reason
 from analyzer.render.json_output import dumps, frame_json
-from analyzer.render.tables import bar, short, table
+from analyzer.render.tables import bar, short, table, with_plots
 from analyzer.render.terminal import fact, gap_lines, labelled, source_lines, text
 from analyzer.words import counted
 
 _NAMES_SHOWN = 4
 _REASONS_SHOWN = 10
 _ROWS_SHOWN = 30
-_BAR_WIDTH = 24
 _HEADINGS = {
     "none": "no gradient",
     "zero": "zero gradient",
@@ -128,8 +127,9 @@ def _layers(found: Grads, show_all: bool) -> Iterator[Text]:
         shown = tuple(layers[row * (len(layers) - 1) // (_ROWS_SHOWN - 1)] for row in range(_ROWS_SHOWN))
     logs = [math.log10(layer.gradient_rms) for layer in layers if 0 < layer.gradient_rms < math.inf]
     low, high = min(logs, default=0.0) - 1, max(logs, default=0.0)
-    rows = [(layer.name, short(layer.gradient_rms), short(layer.weight_rms), _bar(layer, low, high)) for layer in shown]
-    yield from table(("layer", "gradient rms", "weight rms", "log scale"), rows, right=(1, 2))
+    rows = [(layer.name, short(layer.gradient_rms), short(layer.weight_rms)) for layer in shown]
+    header = ("layer", "gradient rms", "weight rms", "log scale")
+    yield from with_plots(header, rows, (1, 2), lambda room: (_bar(layer, low, high, room) for layer in shown))
     if len(shown) < len(layers):
         yield text(f"  {len(shown)} of {len(layers):,} layers, evenly spaced (--all lists them)", "dim")
     if found.trend:
@@ -140,7 +140,7 @@ def _layers(found: Grads, show_all: bool) -> Iterator[Text]:
         )
 
 
-def _bar(layer: Layer, low: float, high: float) -> str:
+def _bar(layer: Layer, low: float, high: float, width: int) -> str:
     if not 0 < layer.gradient_rms < math.inf:
         return ""
-    return bar((math.log10(layer.gradient_rms) - low) / (high - low), _BAR_WIDTH)
+    return bar((math.log10(layer.gradient_rms) - low) / (high - low), width)

@@ -1,21 +1,23 @@
 """`ops` as a table, as CSV and as JSON."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterator
 from itertools import islice
 from typing import TextIO
 
 from rich.text import Text
 
+from analyzer.findings.op_table import STATISTICS, blocks
 from analyzer.findings.ops import OpLog
-from analyzer.reading.model import Op, Value
+from analyzer.reading.model import Op
 from analyzer.render.json_output import dumps, op_json
 from analyzer.render.tables import table
 from analyzer.render.terminal import gap_lines, text
 from analyzer.words import contents, counted, form, place, printable
+from recorder.tracefile.schema import NO_ROW
 
 _ROWS_SHOWN = 200
-_STATISTICS = ("nan", "pos_inf", "neg_inf", "zero", "min", "max", "mean", "rms")
 _OP_COLUMNS = ("id", "step", "rank", "phase", "op", "node", "module", "file", "line", "code")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -48,18 +50,30 @@ def _row(op: Op) -> tuple[str, ...]:
 
 def write_csv(log: OpLog, stream: TextIO, limit: int | None = None) -> None:
     """One row for each output, or one for an op that has none."""
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow((*_OP_COLUMNS, "output", "dtype", "shape", *_STATISTICS))
-    for op in islice(log, limit):
-        frame = op.location
-        where = (frame.file, frame.line, frame.code) if frame else (None, None, None)
-        start = (op.id, op.step, op.rank, op.phase, op.name, op.node, op.module, *where)
-        ends = [(position, *_value_cells(value)) for position, value in enumerate(op.outputs)]
-        writer.writerows(map(_cell, start + end) for end in ends or [(None,) * (3 + len(_STATISTICS))])
+    stream.write(_cells(*_OP_COLUMNS, "output", "dtype", "shape", *STATISTICS) + "\n")
+    sites, layouts = dict[tuple[int, ...], str](), {NO_ROW: ","}
+    numbers, blank = ",".join(["%r"] * len(STATISTICS)), "," * (len(STATISTICS) - 1)
+    for block in blocks(log, limit):
+        sites |= {site: _site_cells(op) for site, op in block.new_sites.items()}
+        layouts |= {key: _cells(each.dtype, str(list(each.shape))) for key, each in block.new_layouts.items()}
+        rows = zip(block.indices, block.sites, block.outputs, block.layouts, block.statistics, strict=True)
+        lines = [
+            f"{block.step}:{index},{block.step},{sites[site]},{'' if output == NO_ROW else output},{layouts[layout]},"
+            f"{numbers % statistics if statistics else blank}\n"
+            for index, site, output, layout, statistics in rows
+        ]
+        stream.write("".join(lines))
 
 
-def _value_cells(value: Value) -> Sequence[object]:
-    return value.dtype, str(list(value.shape)), *(getattr(value.summary, name, None) for name in _STATISTICS)
+def _site_cells(op: Op) -> str:
+    frame = op.location
+    where = (frame.file, frame.line, frame.code) if frame else (None, None, None)
+    return _cells(op.rank, op.phase, op.name, op.node, op.module, *where)
+
+
+def _cells(*contents: object) -> str:
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(map(_cell, contents))
+    return line.getvalue()
 
 
 def _cell(content: object) -> object:

@@ -9,13 +9,12 @@ from rich.text import Text
 from analyzer.findings.show import Histogram, OpDetails, Operand
 from analyzer.reading.model import Op, TensorArgument, TorchArgument
 from analyzer.render.json_output import dumps, op_json, value_json
-from analyzer.render.tables import bar, table
+from analyzer.render.tables import bar, with_plots
 from analyzer.render.terminal import fact, gap_lines, labelled, source_lines, stack_lines, text
 from analyzer.words import contents, form, number, op_at
 from recorder.tracefile.schema import OpFlag, ValueFlag
 
 _CONSUMERS_SHOWN = 6
-_BAR_WIDTH = 30
 
 
 def to_json(details: OpDetails) -> str:
@@ -134,7 +133,9 @@ def _readers(consumers: Sequence[Op]) -> str:
 def _histogram_lines(histogram: Histogram) -> Iterator[Text]:
     most = max(histogram.counts)
     rows = [
-        (number(low), number(high), f"{count:,}", bar(count / most, _BAR_WIDTH))
+        (number(low), number(high), f"{count:,}")
         for low, high, count in zip(histogram.edges, histogram.edges[1:], histogram.counts, strict=False)
     ]
-    return (Text("   ") + line for line in table(("from", "to", "count", ""), rows, right=(0, 1, 2)))
+    header, counts = ("from", "to", "count", ""), histogram.counts
+    lines = with_plots(header, rows, (0, 1, 2), lambda room: (bar(count / most, room) for count in counts))
+    return (Text("   ") + line for line in lines)

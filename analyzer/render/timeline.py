@@ -12,12 +12,11 @@ from analyzer.findings.timeline import Extreme, Growth, Spike, Timeline
 from analyzer.render.first_bad import describe_data
 from analyzer.render.json_output import dumps, frame_json, op_json
 from analyzer.render.plots import plot, sparkline
-from analyzer.render.tables import short, table
-from analyzer.render.terminal import fact, gap_lines, labelled, text, width
+from analyzer.render.tables import short, table, with_plots
+from analyzer.render.terminal import fact, gap_lines, labelled, text
 from analyzer.words import counted, number, op_at, place, share
 
 _SHOWN = 8
-_CURVE = "over the steps"
 
 
 def to_json(found: Timeline) -> str:
@@ -115,14 +114,10 @@ def _growth(found: Timeline, limit: int | None) -> Iterator[Text]:
         yield labelled("first to grow", f"{subject(growth)}, from step {growth.step}", "bold yellow")
     steps = [point.step for point in found.points]
     shown = found.growth[:limit]
-    header = ("from step", "what", "of", "early", "last")
+    header = ("from step", "what", "of", "early", "last", "over the steps")
     rows = [(str(each.step), each.quantity, each.name, short(each.early), short(each.last)) for each in shown]
-    room = width() - max(line.cell_len for line in table(header, rows, right=(0, 3, 4))) - 2
-    if room >= len(_CURVE):
-        curves = (sparkline(steps, found.series_of(each).numbers, min(room, 24)) for each in shown)
-        yield from table((*header, _CURVE), [(*row, next(curves)) for row in rows], right=(0, 3, 4))
-    else:
-        yield from table(header, rows, right=(0, 3, 4))
+    curves = [found.series_of(each).numbers for each in shown]
+    yield from with_plots(header, rows, (0, 3, 4), lambda room: (sparkline(steps, each, room) for each in curves))
     yield from _more(len(found.growth) - len(rows))
 
 

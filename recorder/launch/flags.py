@@ -8,9 +8,11 @@ from typing import Any
 import click
 
 from recorder.options import RESPONSES, Options
+from recorder.rules import spellings
+from recorder.rules.spellings import size, whole_number
 
 DEFAULT_NAME = "python -m recorder"
-_UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+_RESPONSE = click.Choice(RESPONSES, case_sensitive=False)
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,9 @@ class Request:
     options: dict[str, Any]  # the keywords of `Recorder` that were given
 
 
-def size(text: str) -> int:
-    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([KMGT]?)(?:I?B)?", text.upper())):
-        raise ValueError(f"{text!r} is not a size such as 4096, 500M or 2G")
-    return int(float(match[1]) * (1 << _UNITS[match[2]]))
-
-
 def window(text: str) -> tuple[int, int | None]:
-    if not (match := re.fullmatch("([0-9]*):([0-9]*)", text)):
-        raise ValueError(f"{text!r} is not a range of steps such as 100:110, 100: or :10")
-    return int(match[1] or 0), int(match[2]) if match[2] else None
+    start, stop = spellings.ends(text)
+    return start or 0, stop
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
@@ -42,14 +37,14 @@ def window(text: str) -> tuple[int, int | None]:
 @click.option("--watch", is_flag=True, default=None, help="Run at full speed, and record only a replay of a bad step.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="Seed torch, NumPy and Python.")
 @click.option("--deterministic", is_flag=True, help="Choose repeatable kernels. Implies --seed 0.")
-@click.option("--on-bad", type=click.Choice(RESPONSES), help="What to do about a bad step.  [default: continue]")
+@click.option("--on-bad", type=_RESPONSE, help="What to do about a bad step.  [default: continue]")
 @click.option("--above", type=float, metavar="X", help="A loss or gradient over X is bad too.")
 @click.option("--break-at", metavar="STEP:OP", help="Open the debugger just before this op.")
-@click.option("--keep-last", type=int, metavar="N", help="Keep only the last N steps, and those that went bad.")
+@click.option("--keep-last", type=whole_number, metavar="N", help="Keep the last N steps, and those that went bad.")
 @click.option("--window", type=window, metavar="START:STOP", help="Record from step START, up to but not STOP.")
-@click.option("--every", type=int, metavar="N", help="Record one step in N.")
+@click.option("--every", type=whole_number, metavar="N", help="Record one step in N.")
 @click.option("--max-bytes", type=size, metavar="SIZE", help="Bound the file, such as 500M.")
-@click.option("--first-step", type=int, metavar="N", help="The number of a resumed run's first step.")
+@click.option("--first-step", type=whole_number, metavar="N", help="The number of a resumed run's first step.")
 @click.option("--overwrite", is_flag=True, default=None, help="Replace an older trace instead of moving it aside.")
 @click.option("--save-ops", multiple=True, metavar="PATTERN", help="Save these ops' whole tensors. Repeatable.")
 @click.option("--save-modules", multiple=True, metavar="PATTERN", help="Save these modules' whole tensors. Repeatable.")
@@ -77,17 +72,30 @@ def command(
         raise click.UsageError(_in_terms_of_flags(str(error))) from None
     if deterministic and seed is None:
         seed = 0
-    return Request(Path(output), script, args, is_module, seed, deterministic, options)
+    return Request(spellings.path(output), script, args, is_module, seed, deterministic, options)
 
 
 def parse(arguments: list[str], name: str = DEFAULT_NAME) -> Request:
     """Exits after `--help`, and raises `click.UsageError`."""
     try:
-        with command.make_context(name, arguments) as context:
+        with command.make_context(name, _with_units_joined(arguments)) as context:
             request: Request = command.invoke(context)
     except click.exceptions.Exit as done:
         raise SystemExit(done.exit_code) from None
     return request
+
+
+def _with_units_joined(arguments: list[str]) -> list[str]:
+    """Without quotes, the unit of `--max-bytes 1.5 GiB` would be taken for the script."""
+    found = command.make_context("", list(arguments), resilient_parsing=True).params
+    script = len(arguments) - len(found.get("args") or ()) - 1
+    is_unit = re.fullmatch(spellings.UNIT, found.get("script") or "", re.IGNORECASE) and not found.get("is_module")
+    if not (is_unit and 0 < script < len(arguments) - 1 and arguments[script - 1][-1:].isdecimal()):
+        return arguments
+    if Path(arguments[script]).exists():
+        return arguments
+    joined = " ".join(arguments[script - 1 : script + 1])
+    return _with_units_joined([*arguments[: script - 1], joined, *arguments[script + 1 :]])
 
 
 def _in_terms_of_flags(message: str) -> str:

@@ -12,7 +12,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from recorder.tracefile import files, limits
-from recorder.tracefile.errors import TraceError
+from recorder.tracefile.errors import ForeignFileError, TraceError
 from recorder.tracefile.layout import DATASETS, SHUFFLE_FILTER, ZSTD_FILTER, Dataset
 from recorder.tracefile.limits import DamageError
 from recorder.tracefile.schema import FORMAT_NAME
@@ -107,7 +107,7 @@ class SealedFile:
         if len(start) < 48:
             raise TraceError(f"{self._name} is truncated: it has only {len(start)} bytes")
         if start[8:11] != b"\x03\x08\x08":  # older superblocks come with metadata that has no checksums
-            raise TraceError(f"{self._name} is not a nananalyze trace: it is some other HDF5 file")
+            raise ForeignFileError(f"{self._name} is not a nananalyze trace: it is some other HDF5 file")
         expected = int.from_bytes(start[28:36], "little")
         if expected > self._size:
             raise TraceError(f"{self._name} is truncated: it has {self._size:,} of its {expected:,} bytes")
@@ -121,7 +121,7 @@ class SealedFile:
 
     def _check_labels(self) -> int:
         if self._label("format", "S") != FORMAT_NAME.encode():
-            raise TraceError(f"{self._name} is not a nananalyze trace: it is some other HDF5 file")
+            raise ForeignFileError(f"{self._name} is not a nananalyze trace: it is some other HDF5 file")
         version = int(self._label("version", "i") or 0)
         limits.check_version(self._name, version)
         if self._label("state", "S") != b"sealed":

@@ -18,6 +18,7 @@ _SKIPPED = "`GradScaler` skipped every step in which it had a gradient"
 
 def grads(trace: Trace, step: int | None = None) -> Grads:
     """Judges all steps together unless `step` picks one: a tensor that learns in any step is fine."""
+    step = None if step is None else trace.number_of(step)
     sightings = Sightings()
     for recorded in trace.steps() if step is None else [trace.step(step)]:
         sightings.add(recorded)

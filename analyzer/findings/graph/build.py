@@ -77,7 +77,7 @@ def graph(
 
 def _step_to_draw(trace: Trace, view: View, subject: Op | None) -> Step:
     if view.step is not None:
-        return trace.step(view.step)
+        return trace.step(trace.number_of(view.step))
     if subject:
         return trace.step(subject.step)
     has_ops = np.diff(trace.starts["ops"]) > 0

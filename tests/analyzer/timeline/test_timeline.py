@@ -7,6 +7,7 @@ from torch import nn
 
 import recorder
 from analyzer.render.plots import columns_of
+from analyzer.words import share
 from tests.support.commands import answer, run
 
 
@@ -159,3 +160,51 @@ def test_a_watched_run_shows_the_steps_before_the_bad_one(path):
     assert points[5]["loss"] == "nan"
     parameters = answer("grads", path, status=1)["parameters"]
     assert [parameter["status"] for parameter in parameters if parameter["trainable"]] == ["non-finite"] * 6
+
+
+@pytest.fixture(scope="module")
+def overflowing_gpt2(tmp_path_factory):
+    """Under float16 autocast, one weight is multiplied by 5 in each step from step 4."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 4, "n_embd": 32, "n_head": 2, "vocab_size": 64, "n_positions": 16}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    with recorder.Recorder(trace := tmp_path_factory.mktemp("gpt2") / "run.h5"):
+        for step in range(14):
+            model.transformer.h[1].mlp.c_fc.weight.data.mul_(5 if step >= 4 else 1)
+            tokens = torch.randint(64, (4, 16))
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+    return answer("timeline", trace)
+
+
+def test_the_module_whose_weight_is_blown_up_is_first_to_grow(overflowing_gpt2):
+    growth = [(each["quantity"], each["name"], each["step"]) for each in overflowing_gpt2["growth"]]
+
+    assert growth[0] == ("activation", "transformer.h.1.mlp.c_fc", 4)
+    assert [each for each in growth if each[0] == "weight"] == [("weight", "transformer.h.1.mlp.c_fc.weight", 4)]
+    assert all(name.startswith("transformer.") for _, name, _ in growth)  # the line that writes the weight is none
+
+
+def test_activations_do_not_seem_to_recover_after_an_overflow(overflowing_gpt2):
+    peaks = [point["activation"] for point in overflowing_gpt2["points"]]
+
+    assert peaks[6] > 1e4 and peaks[7] == "inf" and set(peaks[8:]) == {"nan"}
+    assert overflowing_gpt2["activations"]["transformer.h.1.mlp.act"][7] == "inf"
+
+
+def test_a_placeholder_nan_in_a_healthy_step_is_no_overflow(path):
+    model = stack()
+    recorder.record(lambda: (model(torch.ones(2, 4)) - torch.tensor([[1.0], [math.nan]])).nansum(), path, steps=2)
+
+    assert all(0 < point["activation"] < 10 for point in answer("timeline", path)["points"])
+
+
+@pytest.mark.parametrize(("fraction", "shown"), [(1, "100%"), (0.99999, "100%"), (0.0035, "0.35%"), (1e-38, "<0.01%")])
+def test_shares_of_a_limit(fraction, shown):
+    assert share(fraction) == shown
