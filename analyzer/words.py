@@ -29,9 +29,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def place(frame: Frame | None) -> str:
-    """`model.py:88`. Library files keep their path inside the package."""
+    """`model.py:88` or `cell 7, line 5`. Library files keep their path inside the package."""
     if frame is None:
         return "an unknown line"
+    if frame.cell is not None:
+        return f"cell {frame.cell}, line {frame.line}"
     path = frame.file.replace("\\", "/")
     inside_package = re.split(r"(?:site|dist)-packages/", path)
     return f"{inside_package[-1] if len(inside_package) > 1 else path.rpartition('/')[2]}:{frame.line}"

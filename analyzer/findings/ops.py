@@ -138,13 +138,13 @@ def _named(trace: Trace, pattern: str) -> _Test:
 
 
 def _stacks(trace: Trace, given: str) -> list[int]:
-    match = re.fullmatch(r"(.*):(\d{1,18})", given)
+    match = re.fullmatch(r"(.*)(?::|, line )(\d{1,18})", given)
     file, line = (match[1], int(match[2])) if match else (given, None)
     stacks = {string: trace.texts.stack(string) for string in _ids(trace, "stack", "ops", "nodes")}
     frames = {frame for stack in stacks.values() for frame in stack}
     in_file = [frame for frame in frames if _is_file(frame, file)]
     if not in_file:
-        raise unknown("file", file, (place(frame).rpartition(":")[0] for frame in frames))
+        raise unknown("file", file, (re.sub(r"(:|, line )\d+$", "", place(frame)) for frame in frames))
     on_line = {frame for frame in in_file if line in (None, frame.line)}
     if not on_line:
         raise AnalysisError(f"no op ran on `{given}`; nearest: {_nearest_lines(in_file, line or 0)}")
@@ -153,7 +153,7 @@ def _stacks(trace: Trace, given: str) -> list[int]:
 
 def _is_file(frame: Frame, given: str) -> bool:
     path, end = (name.replace("\\", "/") for name in (frame.file, given))
-    return f"/{path}".endswith(f"/{end.removeprefix('./')}")
+    return given == f"cell {frame.cell}" or f"/{path}".endswith(f"/{end.removeprefix('./')}")
 
 
 def _nearest_lines(frames: Sequence[Frame], line: int) -> str:

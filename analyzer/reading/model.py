@@ -29,6 +29,7 @@ class Frame:
     function: str
     code: str
     origin: str = "user"  # or "library", "torch", "stdlib"
+    cell: int | None = None  # the count in a notebook's `In [7]`; `file` is then a made-up name
 
 
 def own_frame(stack: tuple[Frame, ...]) -> Frame | None:

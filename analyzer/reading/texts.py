@@ -45,7 +45,7 @@ class Texts:
 
     def _read_stack(self, string_id: int) -> tuple[Frame, ...]:
         frames = (self._json(frame) for frame in self._json(string_id) or ())
-        return tuple(Frame(*frame[:5]) for frame in frames if frame)
+        return tuple(Frame(*frame[:6]) for frame in frames if frame)
 
     def arguments(self, string_id: int, scalars: Sequence[float]) -> dict[str, Any]:
         return {name: _decode(argument, scalars) for name, argument in (self._json(string_id) or {}).items()}

@@ -217,8 +217,8 @@ def _growth_lines(diff: Diff, show_all: bool) -> Iterator[Text]:
 def _source_lines(diff: Diff, show_all: bool) -> Iterator[Text]:
     lines = []
     for change in diff.source:
-        frame = Frame(change.file_a, change.line_a, "", "")
-        other = replace(frame, file=change.file_b, line=change.line_b)
+        frame = Frame(change.file_a, change.line_a, "", "", cell=change.cell_a)
+        other = replace(frame, file=change.file_b, line=change.line_b, cell=change.cell_b)
         lines.append(labelled("source", f"{place(frame)} in a, {place(other)} in b"))
         lines += [text(f"   - {line}", "red") for line in change.removed]
         lines += [text(f"   + {line}", "green") for line in change.added]

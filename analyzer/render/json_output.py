@@ -30,7 +30,8 @@ def strict(item: Any) -> Any:
 def frame_json(frame: Frame | None) -> dict[str, Any] | None:
     if frame is None:
         return None
-    return {"file": frame.file, "line": frame.line, "function": frame.function, "code": frame.code}
+    cell = {} if frame.cell is None else {"cell": frame.cell}
+    return {"file": frame.file, "line": frame.line, "function": frame.function, "code": frame.code, **cell}
 
 
 def value_json(value: Value) -> dict[str, Any]:

@@ -67,7 +67,8 @@ def op_source_lines(op: Op) -> list[Text]:
 def stack_lines(stack: Sequence[Frame]) -> Iterable[Text]:
     for frame in stack:
         style = "" if frame.origin == "user" else "dim"
-        yield text(f'  File "{frame.file}", line {frame.line}, in {frame.function}', style)
+        where = f'File "{frame.file}", line {frame.line}' if frame.cell is None else place(frame)
+        yield text(f"  {where}, in {frame.function}", style)
         if frame.code:
             yield text(f"    {frame.code}", style)
 

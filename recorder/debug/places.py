@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from recorder.stacks.cells import cell_of
 from recorder.stacks.modules import modules_in_variables, named_tensors, running_modules
 from recorder.stacks.sources import origin_of, within_torch
 from recorder.stacks.variables import variable_name
@@ -33,7 +34,8 @@ def _trimmed(entries: Iterable[str]) -> str:
         if file == _ENTRY:
             kept.clear()
         elif not file or not _is_noise(file):
-            kept.append(entry)
+            cell = cell_of(file)
+            kept.append(entry if cell is None else entry.replace(f'File "{file}"', f"cell {cell}", 1))
     return "".join(kept)
 
 

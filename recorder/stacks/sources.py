@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from recorder.stacks.cells import cell_of, place
 from recorder.stacks.graphs import RERUNS, Line, is_rewritten, traced_lines
 from recorder.tracefile.strings import Strings, to_json
 
@@ -61,6 +62,7 @@ class Sources:
     def stack_id(self, frames: list[tuple[FrameType, int]]) -> int:
         """`frames` are outermost first, each with its line."""
         shown = [(line, frame) for line, frame in _lines_of(frames) if origin_of(line.file) != "recorder"]
+        shown = shown[_running_cell([line for line, _ in shown]) :]
         ids = [self._frame_id(line, frame) for line, frame in shown]
         stack = self._strings.id_of(to_json(ids))
         if stack not in self._lines_of_stacks:
@@ -83,7 +85,7 @@ class Sources:
         """`train.py:12`: the user's own line in the stack."""
         frame = self._strings.text_of(self._lines_of_stacks.get(stack, (0, 0))[1])
         file, line = json.loads(frame)[:2] if frame else ("an unknown file", 0)
-        return f"{os.path.basename(file)}:{line}"
+        return place(file, line)
 
     def _frame_id(self, key: Line, frame: FrameType | None) -> int:
         file, line, function = key
@@ -93,7 +95,8 @@ class Sources:
             if text:
                 self._keep(file, lines, line)
             name = function.rpartition("<locals>.")[2]
-            self._frame_ids[key] = self._strings.id_of(to_json([file, line, name, text, origin_of(file)]))
+            cell = [] if (number := cell_of(file)) is None else [number]
+            self._frame_ids[key] = self._strings.id_of(to_json([file, line, name, text, origin_of(file), *cell]))
         return self._frame_ids[key]
 
     def _read(self, file: str, module_globals: dict[str, Any]) -> list[str]:
@@ -109,7 +112,8 @@ class Sources:
             self._whole_files.add(file)
             first, last = 1, len(lines)
         text = "".join(lines[first - 1 : last]).removesuffix("\n")[:_MAX_FILE_CHARACTERS]
-        self._write_note("source", {"file": file, "first_line": first}, text.encode("utf-8", "replace"))
+        cell = {} if (number := cell_of(file)) is None else {"cell": number}
+        self._write_note("source", {"file": file, "first_line": first, **cell}, text.encode("utf-8", "replace"))
 
 
 def _lines_of(frames: list[tuple[FrameType, int]]) -> Iterator[tuple[Line, FrameType | None]]:
@@ -122,6 +126,12 @@ def _lines_of(frames: list[tuple[FrameType, int]]) -> Iterator[tuple[Line, Frame
             yield from ((line, None) for line in lines)
         elif not (has_own_lines and is_rewritten(code)):
             yield Line(code.co_filename, number or 0, getattr(code, "co_qualname", code.co_name)), frame
+
+
+def _running_cell(lines: list[Line]) -> int:
+    """Where the top level of a notebook's cell is in a stack, or 0. What lies outside it is the kernel's."""
+    tops = (at for at, line in enumerate(lines) if line.function == "<module>" and cell_of(line.file) is not None)
+    return max(tops, default=0)
 
 
 def _last(ids: list[int], origins: list[str], wanted: tuple[str, ...]) -> int:

@@ -1,11 +1,11 @@
 """Where a taped call was made."""
 
-import os
 from functools import cached_property
 from types import FrameType, FunctionType
 
 from torch.overrides import handle_torch_function
 
+from recorder.stacks import cells
 from recorder.stacks.frames import locals_of
 from recorder.stacks.sites import PHASE_MARKERS, module_depth, phase_of
 from recorder.stacks.sources import origin_of
@@ -28,7 +28,7 @@ class Place:
         self.is_in_update = phase_of([frame.f_code for frame in frames]) is Phase.OPTIMIZER
         own = (frame for wanted in ("user", "library") for frame in frames if _origin(frame) == wanted)
         frame = next(own, frames[0])
-        self.line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        self.line = cells.place(frame.f_code.co_filename, frame.f_lineno)
 
     def owner_in(self, frame: FrameType) -> object:
         """The module whose method has made the call, as `generate` or `training_step` does."""

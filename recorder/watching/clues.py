@@ -1,7 +1,6 @@
 """Signs that an unrecorded call has met an inf or a nan, such as one that tests its loss and returns early."""
 
 import math
-import os
 from collections.abc import Iterator
 from itertools import takewhile
 from types import FrameType
@@ -10,6 +9,7 @@ import torch
 
 from recorder.internals.private import Unobserved, is_unobserved
 from recorder.loop.listener import Backward, Listener, Readout
+from recorder.stacks import cells
 from recorder.stacks.frames import locals_of
 from recorder.stacks.sources import origin_of
 from recorder.stacks.variables import frames_from
@@ -55,7 +55,7 @@ class Clues(Listener):
             with Unobserved():
                 is_bad = is_bad or (name in ("tolist", "numpy", "print") and self._is_non_finite(tensor))
         if is_bad and frames:
-            self.lines[f"{os.path.basename(frames[0].f_code.co_filename)}:{frames[0].f_lineno}"] = None
+            self.lines[cells.place(frames[0].f_code.co_filename, frames[0].f_lineno)] = None
 
     def _non_finite_variables(self, frame: FrameType) -> Iterator[str]:
         for name, variable in locals_of(frame).items():

@@ -89,6 +89,8 @@ class SourceChange:
     line_b: int
     removed: tuple[str, ...]
     added: tuple[str, ...]
+    cell_a: int | None = None  # of a notebook
+    cell_b: int | None = None
 
 
 @dataclass(frozen=True)

@@ -64,4 +64,9 @@ def _changed_lines(a: Trace, b: Trace, file_a: str, file_b: str) -> Iterator[Sou
     for action, i, i_end, j, j_end in difflib.SequenceMatcher(None, left, right).get_opcodes():
         if action != "equal":
             numbers = ours[min(i, len(ours) - 1)][0], theirs[min(j, len(theirs) - 1)][0]
-            yield SourceChange(file_a, file_b, *numbers, tuple(left[i:i_end]), tuple(right[j:j_end]))
+            cells = _cell(a, file_a), _cell(b, file_b)
+            yield SourceChange(file_a, file_b, *numbers, tuple(left[i:i_end]), tuple(right[j:j_end]), *cells)
+
+
+def _cell(trace: Trace, file: str) -> int | None:
+    return next((note.facts.get("cell") for note in trace.notes("source") if note.facts["file"] == file), None)
