@@ -14,7 +14,7 @@ from analyzer.errors import AnalysisError
 from recorder.tracefile.errors import TraceError
 
 if TYPE_CHECKING:
-    from analyzer.api import Analysis, Diff, FirstBad, Grads, Info, OpDetails, Replay, Timeline
+    from analyzer.api import Analysis, Diff, FirstBad, Grads, Graph, Info, OpDetails, Replay, Timeline
     from analyzer.reading.model import Frame, Op, Value
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "FirstBad",
     "Frame",
     "Grads",
+    "Graph",
     "Info",
     "Op",
     "OpDetails",

@@ -1,12 +1,16 @@
 """The findings of the `nananalyze` command as objects, for notebooks and for assertions in tests."""
 
+import os
+import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from analyzer.findings.diff import Diff, diff
 from analyzer.findings.first_bad import FirstBad, first_bad
 from analyzer.findings.grads import Grads, grads
+from analyzer.findings.graph import Graph, View, graph, trace_to_draw
 from analyzer.findings.info import Info, describe
 from analyzer.findings.ops import OpFilter, ops
 from analyzer.findings.replay import Replay, replay
@@ -14,8 +18,11 @@ from analyzer.findings.show import OpDetails, choose_op, show
 from analyzer.findings.timeline import Timeline, timeline
 from analyzer.reading.model import Op
 from analyzer.reading.run import Run, StrPath
+from analyzer.render.notebook import teach_findings_to_display
 
-__all__ = ["Analysis", "Diff", "FirstBad", "Grads", "Info", "OpDetails", "Replay", "Timeline"]
+__all__ = ["Analysis", "Diff", "FirstBad", "Grads", "Graph", "Info", "OpDetails", "Replay", "Timeline"]
+
+teach_findings_to_display()
 
 
 class Analysis:
@@ -23,6 +30,7 @@ class Analysis:
 
     def __init__(self, path: StrPath, *more_paths: StrPath) -> None:
         self._run = Run([path, *more_paths])
+        self._name = shlex.join(map(os.fsdecode, (path, *more_paths)))
 
     def __enter__(self) -> "Analysis":
         return self
@@ -39,7 +47,7 @@ class Analysis:
     def first_bad(self, *, above: float | None = None) -> FirstBad:
         if above is not None and not 0 < above < float("inf"):
             raise ValueError(f"`above` must be a positive finite number, not {above!r}")
-        return first_bad(self._run, above)
+        return replace(first_bad(self._run, above), trace=self._name)
 
     def diff(
         self,
@@ -60,6 +68,26 @@ class Analysis:
 
     def grads(self, *, step: int | None = None, rank: int | None = None) -> Grads:
         return grads(self._run.trace(rank), step)
+
+    def graph(
+        self,
+        *,
+        step: int | None = None,
+        backward: bool | None = None,
+        module: str | None = None,
+        around: Op | str | None = None,
+        depth: int | None = None,
+        full: bool = False,
+        against: "Analysis | StrPath | None" = None,
+        above: float | None = None,
+        rank: int | None = None,
+    ) -> Graph:
+        if depth is not None and (full or depth < 1):
+            raise ValueError("`depth` must be at least 1, and does not go with `full`")
+        found = self.first_bad(above=above)
+        difference = None if against is None else self.diff(against)
+        view = View(step, backward, found.above, module, around.id if isinstance(around, Op) else around, depth, full)
+        return graph(trace_to_draw(self._run, found, difference, rank), found, view, difference)
 
     def timeline(self, *, rank: int | None = None) -> Timeline:
         return timeline(self._run.trace(rank))

@@ -1,6 +1,6 @@
 """What `first-bad` answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from analyzer.reading.model import Frame, Op, Value
@@ -70,6 +70,7 @@ class FirstBad:
     unseen: tuple[tuple[int, int], ...] = ()  # the first and last of each stretch of steps that the trace lacks
     above: float | None = None  # as given, or as the run stored it
     data: Data = Data()
+    trace: str = field(default="TRACE", compare=False)  # how a next command names it, where no command line does
 
     @property
     def samples(self) -> tuple[int | str, ...]:
