@@ -1,10 +1,14 @@
-"""The `nananalyze` command. It has a package of its own, since a project may have a `recorder` or an `analyzer` too."""
+"""The command, the cell magic and the pytest plug-in, which each need both the recorder and the analyzer.
+
+They have a package of their own, since a project may have a `recorder` or an `analyzer` too.
+"""
 
 import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
+from typing import Any
 
 
 def main() -> None:
@@ -16,6 +20,10 @@ def main() -> None:
     commands = import_module("analyzer.commands").main
     commands.add_command(import_module("recorder.launch.flags").command, "run")
     commands(prog_name="nananalyze")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    import_module("nananalyze.extension").register(shell)
 
 
 def _import_own(name: str) -> None:

@@ -54,5 +54,10 @@ def __getattr__(attribute: str) -> Any:
     return globals()[attribute]
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext recorder`. The magic needs the analyzer too, so it lives with the command."""
+    import_module("nananalyze").load_ipython_extension(shell)
+
+
 def __dir__() -> list[str]:
     return list(__all__)

@@ -81,5 +81,5 @@ class FullRecording:
         if self._session.gate.is_recording:
             self._safely(self._session.marks.add_result, result)
 
-    def hand_over(self, name: str, tensor: torch.Tensor) -> None:
-        self._session.readouts.note(How.RETURNED, tensor, name)
+    def hand_over(self, name: str, tensor: torch.Tensor, how: How = How.RETURNED) -> None:
+        self._session.readouts.note(how, tensor, name)

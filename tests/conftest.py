@@ -21,6 +21,7 @@ SLOW_FILES = (
     "test_keeping.py",
     "test_installation.py",
     "test_manual.py",
+    "test_notebooks.py",
     "test_triton.py",
     "test_browser.py",
     "test_interruptions.py",

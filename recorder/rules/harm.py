@@ -65,6 +65,7 @@ class How(str, Enum):
     PRINTED = "printed"
     SAVED = "saved"
     RETURNED = "returned"
+    LEFT = "left"  # in a variable, at the end of a notebook's cell
 
 
 ENDINGS = (How.REFUSED, How.RAISED, How.CAUGHT, How.EXITED)
@@ -111,7 +112,7 @@ def harm_in(meeting: Meeting, standing: Standing) -> str | None:
         return None
     if meeting.is_gradient:
         return None if meeting.was_absorbed else "gradient"
-    is_handled = how in CHECKS and (meeting.was_absorbed or meeting.graph is Graph.TRAINED)
+    is_handled = how in (*CHECKS, How.LEFT) and (meeting.was_absorbed or meeting.graph is Graph.TRAINED)
     return None if is_handled else "output"
 
 
@@ -119,7 +120,7 @@ def is_noticed(meeting: Meeting, standing: Standing) -> bool:
     """Of what is no harm, whether the program has seen it, so that a clean answer must show it."""
     if meeting.how is How.COMPARED or meeting.how in ENDINGS:
         return False
-    if meeting.how is How.TESTED or meeting.how in CHOICES:
+    if meeting.how in (How.TESTED, How.LEFT, *CHOICES):
         return not (standing.is_intended or meeting.was_absorbed)
     return True
 

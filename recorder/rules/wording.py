@@ -15,6 +15,7 @@ _PHRASES = {
     How.PRINTED: "printed",
     How.SAVED: "saved",
     How.RETURNED: "returned as `{name}`",
+    How.LEFT: "left in `{name}`",
 }
 
 _TARGETS = {
@@ -34,4 +35,4 @@ def what_it_reached(role: str, how: How) -> str:
 def how_met(how: How, name: str, place: str) -> str:
     """`multinomial` raised on it at sample.py:31"""
     phrase = _PHRASES[how].format(name=name)
-    return phrase if how is How.RETURNED else f"{phrase} at {place}"
+    return phrase if how in (How.RETURNED, How.LEFT) else f"{phrase} at {place}"

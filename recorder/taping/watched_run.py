@@ -138,8 +138,8 @@ class WatchedRun:
                 if isinstance(part, torch.Tensor) and name != LOSS:
                     self.hand_over(name, part)
 
-    def hand_over(self, name: str, tensor: torch.Tensor) -> None:
-        self._taper.note(self._session.readouts.note, (How.RETURNED, tensor, name), sys._getframe(), Why.MET)
+    def hand_over(self, name: str, tensor: torch.Tensor, how: How = How.RETURNED) -> None:
+        self._taper.note(self._session.readouts.note, (how, tensor, name), sys._getframe(), Why.MET)
 
     def _remove_patches(self) -> None:
         self._boxes.remove()
