@@ -37,7 +37,11 @@ _RENDERERS = {
 _GREY = (128, 128, 128)
 _HUES = [(226, 62, 62), (30, 150, 72), (184, 122, 0), (62, 126, 226), (176, 86, 206), (16, 144, 164)]
 _THEME = TerminalTheme(background=_GREY, foreground=_GREY, normal=[_GREY, *_HUES, _GREY])
-_BLOCK = '<pre style="white-space: {wrap}; overflow-x: auto; line-height: 1.25; margin: 0">{{code}}</pre>'
+# Some pages give `pre` their body's font, and break its lines inside words.
+_BLOCK = (
+    "<pre style=\"font: 13px/1.2 Menlo, Consolas, 'DejaVu Sans Mono', monospace; white-space: {wrap}; "
+    'word-break: normal; overflow-x: auto; margin: 6px 0">{{code}}</pre>'
+)
 
 
 def teach_findings_to_display() -> None:
