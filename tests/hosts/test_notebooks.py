@@ -170,18 +170,20 @@ def test_debug_inf_nan_names_cells(kernel):
 def test_terminal_ipython_in_a_project_with_modules_of_our_names(tmp_path):
     for name in ("recorder", "analyzer"):
         (tmp_path / f"{name}.py").write_text("WHOSE = 'theirs'")
-    typed = """\
-%load_ext nananalyze
-import sys, recorder; print("loaded torch:", "torch" in sys.modules)
-%%nananalyze
-import torch
-torch.zeros(1, requires_grad=True).sqrt().backward()
-
-import analyzer, recorder; print(analyzer.WHOSE, recorder.WHOSE)
+    cells = [
+        "%load_ext nananalyze",
+        "import sys, recorder; print('loaded torch:', 'torch' in sys.modules)",
+        "%%nananalyze\nimport torch\ntorch.zeros(1, requires_grad=True).sqrt().backward()",
+        "import analyzer, recorder; print(analyzer.WHOSE, recorder.WHOSE)",
+    ]
+    program = f"""
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+for cell in {cells}:
+    TerminalInteractiveShell.instance().run_cell(cell, store_history=True)
 """
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "IPYTHONDIR": str(tmp_path / "home")}
-    words = [sys.executable, "-m", "IPython", "--simple-prompt"]
-    printed = subprocess.run(words, input=typed, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    words = [sys.executable, "-c", program]
+    printed = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
 
     for expected in ("loaded torch: False", "--> cell 3, line 3 in <module>", "theirs theirs"):
         assert expected in printed
