@@ -1,66 +1,57 @@
-"""The manual's examples run, their commands print the headline shown, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
 
+import io
 import re
-import runpy
 import shlex
-import sys
-from contextlib import suppress
+import shutil
 
 import pytest
-from click.testing import CliRunner
 
-import recorder
-from analyzer.commands import main
+from recorder.launch.flags import parse
 from tests.support import ROOT
+from tests.support.manual import PROGRAMS, assert_shows, blocks, run_examples
+from tests.support.scripts import own_settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need a terminal or a trainer, and have their own tests.
-NOT_ALONE = ("break_at=", "Trainer(")
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+OWN_TESTS = ("notebooks.md", "pytest.md", "trace-format.md")  # in a kernel, in pytest, and with h5py alone
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def check_commands(page):
-    for block in blocks(page, "console"):
-        command, headline = block.splitlines()[:2]
-        output = CliRunner().invoke(main, shlex.split(command)[2:]).output
-        assert output.split()[: len(headline.split())] == headline.split(), command
+def has_examples(page):
+    languages = {language for language, _ in blocks(page)}
+    return page.name not in OWN_TESTS and not languages.isdisjoint({"python", "console"})
 
 
-@pytest.mark.parametrize(
-    "page", ["watching", "recording", "long-runs", "scripts-and-trainers", "commands", "inspecting", "gradients"]
-)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    examples = [code for code in blocks(f"docs/{page}.md", "python") if not any(word in code for word in NOT_ALONE)]
-    assert examples
-    for code in examples:
-        script = tmp_path / (named[1] if (named := re.match(r"# (\S+\.py)\n", code)) else "example.py")
-        script.write_text(code)
-        with suppress(recorder.BadStep):
-            exec(compile(code, script, "exec"), names)
-    check_commands(f"docs/{page}.md")
+    monkeypatch.setattr("sys.stdin", io.StringIO("continue\n"))  # for `break_at`
+    shutil.copytree(ROOT / "samples", "samples")
+    (tmp_path / "train.py").write_text(blocks(ROOT / "docs/symptoms/loss-is-nan.md")[0][1])
+    with own_settings():
+        run_examples(page)
 
 
-def test_the_readme_shows_real_output(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "samples/float16_transformer.py"))
-    output = CliRunner().invoke(main, ["first-bad", "float16_transformer.h5"]).output
-
-    # Numbers, signs and the later evidence depend on the processor's float16 arithmetic, and on the thread count.
-    shown, printed = (
-        re.sub(r"\d[\d.,]*", "N", text.replace("-inf", "inf")).splitlines()
-        for text in (*blocks("README.md", "console"), output)
-    )
-    if sys.version_info < (3, 11):  # its code objects do not know their class
-        shown = [line.replace("Attention.forward", "forward") for line in shown]
-    assert shown[1:7] == printed[:6] and shown[-1] in printed
+def test_output_that_differs_in_its_words_is_noticed():
+    assert_shows("nan born in step 3\n  ...", "nan born in step 41\nhelp: none")
+    with pytest.raises(AssertionError):
+        assert_shows("nan born in step 3", "inf born in step 3")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
+def test_no_command_stands_in_a_block_that_is_not_run(page):
+    skipped = [code for language, code in blocks(page) if not language or (language == "sh" and not has_examples(page))]
+    commands = [line for code in skipped for line in code.splitlines() if line.startswith(("$ ", *PROGRAMS))]
+    assert page.name in OWN_TESTS or commands == []
+
+
+def test_the_batch_scripts_flags_are_the_launchers():
+    (script,) = (code for language, code in blocks(ROOT / "docs/clusters.md") if language == "bash")
+    assert parse(shlex.split(script.partition("-m nananalyze run")[2])).options == {"watch": True}
+
+
+@each_page
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page

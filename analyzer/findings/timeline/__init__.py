@@ -39,11 +39,12 @@ def timeline(trace: Trace) -> Timeline:
         points[step.number] = _with_worst(point, activations[step.number])
     ordered = tuple(points[number] for number in sorted(points))
     usual = [point.step for point in ordered if not point.skipped]  # a scaler's overflows are no growth
+    course = ({}, {}) if trace.options.get("watch") else (sound, weights)  # replayed steps show no course
     return Timeline(
         points=ordered,
         activations=tuple(replace(each, limit=ranges.limits.get(each.name)) for each in _series(ordered, activations)),
         gradients=_series(ordered, gradients),
-        growth=find_growth(sound, weights, {number: gradients[number] for number in usual}),
+        growth=find_growth(*course, {number: gradients[number] for number in usual}),
         headroom=ranges.headroom(),
         float16_overflow=ranges.float16_overflow(),
         float16_underflow=ranges.float16_underflow(),
@@ -69,7 +70,7 @@ def _with_worst(point: Point, peaks: Mapping[str, float]) -> Point:
 
 def _weights(step: Step) -> dict[str, float]:
     """As the step's forward pass met them."""
-    sizes = np.where(step.value_kinds & int(Kind.NAN), np.nan, step.value_peaks)
+    sizes = np.where(step.value_kinds & int(Kind.NAN), np.nan, np.where(step.value_kinds, np.inf, step.value_peaks))
     found: dict[str, float] = {}
     for mark in mark_rows(step, Role.PARAMETER):
         if mark.value != NO_ROW and step.summary_rows[mark.value] != NO_ROW:

@@ -19,15 +19,18 @@ def find_growth(activations: _ByStep, weights: _ByStep, gradients: _ByStep) -> t
     modules = sorted(
         _grown(activations, "activation"), key=lambda growth: list(activations[growth.step]).index(growth.name)
     )
-    large = [growth for growth in _steepest_first(weights, "weight") if growth.last > LARGE_WEIGHT]
+    first = [peak for peak in weights[min(weights)].values() if 0 < peak < math.inf] if weights else []
+    large = _steepest_first(weights, "weight", floor=statistics.median_low(first or [0.0]))
+    large = [growth for growth in large if growth.last > LARGE_WEIGHT]
     return tuple(sorted(modules + large + _steepest_first(gradients, "gradient"), key=lambda growth: growth.step))
 
 
-def _steepest_first(by_step: _ByStep, quantity: Quantity) -> list[Growth]:
-    return sorted(_grown(by_step, quantity), key=lambda growth: -by_step[growth.step][growth.name] / growth.early)
+def _steepest_first(by_step: _ByStep, quantity: Quantity, floor: float = 0.0) -> list[Growth]:
+    return sorted(_grown(by_step, quantity, floor), key=lambda growth: -by_step[growth.step][growth.name] / growth.early)
 
 
-def _grown(by_step: _ByStep, quantity: Quantity) -> Iterator[Growth]:
+def _grown(by_step: _ByStep, quantity: Quantity, floor: float = 0.0) -> Iterator[Growth]:
+    """An early level below `floor` counts as that."""
     histories = defaultdict[str, list[tuple[int, float]]](list)
     for step in sorted(by_step):
         for name, number in by_step[step].items():
@@ -37,7 +40,8 @@ def _grown(by_step: _ByStep, quantity: Quantity) -> Iterator[Growth]:
         numbers = [number for _, number in history]
         start = numbers[: max(1, len(numbers) // 4)]
         early = statistics.median_low(start)
-        if numbers[-1] < GROWN * early or numbers[-1] < RISING * max(start):  # the second: it was always that noisy
+        level = max(early, floor)
+        if numbers[-1] < GROWN * level or numbers[-1] < RISING * max(start):  # the second: it was always that noisy
             continue
-        calm = max(index for index, number in enumerate(numbers) if number <= RISING * early)
+        calm = max(index for index, number in enumerate(numbers) if number <= RISING * level)
         yield Growth(name, quantity, history[calm + 1][0], early, numbers[-1])

@@ -208,3 +208,16 @@ def test_a_placeholder_nan_in_a_healthy_step_is_no_overflow(path):
 @pytest.mark.parametrize(("fraction", "shown"), [(1, "100%"), (0.99999, "100%"), (0.0035, "0.35%"), (1e-38, "<0.01%")])
 def test_shares_of_a_limit(fraction, shown):
     assert share(fraction) == shown
+
+
+def test_a_bias_that_leaves_zero_has_not_grown_until_it_outgrows_the_weights(path):
+    model, sizes = nn.Linear(4, 4), iter([0.001] * 4 + [0.01, 0.05, 0.1, 5, 50, 500])
+    others = nn.Sequential(model, nn.Linear(4, 4))
+
+    def step():
+        nn.init.constant_(model.bias, next(sizes))
+        others(torch.ones(4)).sum().backward()
+
+    recorder.record(step, path, steps=10)
+    growth = answer("timeline", path)["growth"]
+    assert [(each["name"], each["step"]) for each in growth if each["quantity"] == "weight"] == [("0.bias", 7)]
