@@ -47,8 +47,9 @@ def run_command(command):
     assert program == "nananalyze", command
     if words[0] == "run":
         Path("log").write_text("")
-        status_of(start_launcher(Path.cwd(), *words[1:]))
-        assert "recorded to" in (output := Path("log").read_text()), output
+        status_of(start_launcher(Path.cwd(), *words[1:], PYTHONHASHSEED="0"))  # or `--seed` would start pytest again
+        output = Path("log").read_text()
+        assert "recorded to" in output, output
         return output
     result = CliRunner().invoke(main, words)
     assert result.exit_code in (0, 1), result.output
@@ -64,7 +65,7 @@ def outline(line):
 
 def assert_shows(shown, output):
     """`...` stands for lines that are left out."""
-    printed = iter(map(outline, output.splitlines()))
+    printed = iter(map(outline, output.replace(f"{Path.cwd()}/", "").splitlines()))
     for line in shown.splitlines():
         assert line.strip() == "..." or outline(line) in printed, f"{line}\n\nis not in\n\n{output}"
 

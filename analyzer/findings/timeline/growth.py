@@ -26,7 +26,9 @@ def find_growth(activations: _ByStep, weights: _ByStep, gradients: _ByStep) -> t
 
 
 def _steepest_first(by_step: _ByStep, quantity: Quantity, floor: float = 0.0) -> list[Growth]:
-    return sorted(_grown(by_step, quantity, floor), key=lambda growth: -by_step[growth.step][growth.name] / growth.early)
+    return sorted(
+        _grown(by_step, quantity, floor), key=lambda growth: -by_step[growth.step][growth.name] / growth.early
+    )
 
 
 def _grown(by_step: _ByStep, quantity: Quantity, floor: float = 0.0) -> Iterator[Growth]:
