@@ -21,6 +21,7 @@ _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _LOADS_OF_GLOBALS = ("LOAD_NAME", "LOAD_GLOBAL")
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
 _BRANCHES = ("POP_JUMP", "JUMP_IF")
+_PYTESTS_VARIABLE = "@py_"  # every `assert` that it has rewritten uses the same ones
 _WELL_KNOWN = (math.inf, math.nan, np.inf, np.nan)
 
 
@@ -98,8 +99,17 @@ def is_raise(code: CodeType, offset: int) -> bool:
 
 def feeds(code: CodeType, first_line: int, second_line: int) -> bool:
     """Whether the second line is the first, or reads a variable that the first sets."""
-    stored = set(_names(_on_line(code, first_line), _STORES))
-    return first_line == second_line or not stored.isdisjoint(_names(_on_line(code, second_line), _LOADS))
+    first, second = _on_line(code, first_line), _on_line(code, second_line)
+    if first_line == second_line or (first_line > second_line and _is_part_of_rewritten_assert(first, second)):
+        return True
+    stored = {name for name in _names(first, _STORES) if not name.startswith(_PYTESTS_VARIABLE)}
+    return not stored.isdisjoint(_names(second, _LOADS))
+
+
+def _is_part_of_rewritten_assert(later_line: list[_Instruction], opening_line: list[_Instruction]) -> bool:
+    """pytest gives the branch of an `assert` over several lines to the first of them."""
+    is_rewritten = any(name.startswith(_PYTESTS_VARIABLE) for name in _names(opening_line, _STORES))
+    return is_rewritten and bool(later_line) and later_line[0].offset < opening_line[-1].offset
 
 
 def reads_non_finite(frame: FrameType, line: int) -> bool:
