@@ -4,6 +4,8 @@
 ...     assert run.first_bad().verdict == "clean"
 
 The names load on first use, so that `nananalyze --help` stays quick.
+
+PYTEST_DONT_REWRITE: pytest takes this for a part of its plug-in, and would warn if it was imported first.
 """
 
 import os

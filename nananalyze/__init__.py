@@ -1,6 +1,8 @@
 """The command, the cell magic and the pytest plug-in, which each need both the recorder and the analyzer.
 
 They have a package of their own, since a project may have a `recorder` or an `analyzer` too.
+
+PYTEST_DONT_REWRITE: or pytest would warn if it was imported first, as under `nananalyze run -m pytest`.
 """
 
 import sys

@@ -1,6 +1,8 @@
 """Records a PyTorch run to one trace file, for `nananalyze` to read anywhere.
 
 The names load on first use, so that the analyzer can import `recorder.tracefile` where there is no torch.
+
+PYTEST_DONT_REWRITE: pytest takes this for a part of its plug-in, and would warn if it was imported first.
 """
 
 import os

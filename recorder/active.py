@@ -1,6 +1,7 @@
 """The one recording that a process may run at a time."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +19,13 @@ class _Recording(NamedTuple):
 
 _recording: _Recording | None = None
 judging: list[Session] = []  # of `debug_inf_nan`, which may run beside a recording
+give_way: Callable[[Path], None] | None = None  # ends a recording that the program has not asked for
 
 
 def start(new_owner: object, path: Path, options: Options) -> Session:
     global _recording
+    if give_way is not None and session() is not None:
+        give_way(path)
     if (outer := session()) is not None:
         raise RuntimeError(f"already recording to {outer.sink.path}: recorders cannot be nested")
     strings = Strings()

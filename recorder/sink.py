@@ -60,6 +60,7 @@ class Sink:
         self._journal = self._berth.journal
         self._lock = RLock()  # for a thread that saves what is held while the main thread hangs
         self._is_unwanted = self.is_sealing = False
+        self.wants_seal = True  # False for a trace that is about to be deleted
         self._strings = strings
         self._process = os.getpid()
         self._keep_last = options.keep_last
@@ -210,7 +211,7 @@ class Sink:
         if not self.has_name:
             with suppress(OSError):
                 self._journal.path.unlink()
-        elif not self._journal.failed:
+        elif self.wants_seal and not self._journal.failed:
             self._seal()
 
     def _seal(self) -> None:

@@ -22,6 +22,7 @@ SLOW_FILES = (
     "test_installation.py",
     "test_manual.py",
     "test_notebooks.py",
+    "test_pytest_plugin.py",
     "test_triton.py",
     "test_browser.py",
     "test_interruptions.py",

@@ -37,6 +37,11 @@ if TYPE_CHECKING:
     from recorder.recording import Recorder, Way
     from recorder.session import Session
 
+_ABOUT_PYTEST = (
+    "this trace holds all tests as one run, so a passing test's deliberate inf or nan can get the blame; "
+    "`pytest --nananalyze` records and judges each test by itself"
+)
+
 
 class Terminated(BaseException):
     """What the trace names as the end of a run that a signal stopped."""
@@ -231,6 +236,8 @@ class Launch:
             _say(f"recorded to {rank.path_of(path)}{' and one file for each spawned rank' if spawned else others}")
             for each in spawned or [path]:
                 _say(f"next: {first_bad_command(each)}", prefix="")
+            if Path(self._request.target).name in ("pytest", "py.test"):
+                _say(_ABOUT_PYTEST)
 
 
 def _is_loading_the_recorder(frame: FrameType) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recorder.monitor.harm import BadStep
 from recorder.paths import first_bad_command
+from recorder.tracefile import messages
 
 _STEPS_ALWAYS_ANNOUNCED = 10
 
@@ -37,6 +38,8 @@ class Announcer:
 
 
 def say(message: str) -> None:
+    if messages.is_muted:
+        return
     try:
         print(f"nananalyze: {message}", file=sys.stderr, flush=True)
     except (OSError, ValueError):  # a closed log must not end the run

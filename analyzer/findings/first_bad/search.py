@@ -1,5 +1,6 @@
 """Starts from each harm, walks back, and names the earliest source."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 
@@ -34,6 +35,8 @@ _SCALE_DEPENDENT = (
 _UPDATED = (Role.PARAMETER, Role.STATE)  # a state is named like "exp_avg of head.weight"
 _MAX_OTHERS = 50
 _MAX_NOTICED = 200
+
+MeetingTest = Callable[[Meeting], bool]
 
 
 class _Search:
@@ -113,9 +116,14 @@ class _Search:
         return is_scaled and describe(self.flow, culprit).cause in _SCALE_DEPENDENT
 
 
-def first_bad(run: Run, above: float | None = None, progress: Progress | None = None) -> FirstBad:
-    """With `above`, finite magnitudes over it count as bad too. A run that went over its own limit has stored it."""
-    answer = _first_bad(run, above, progress)
+def first_bad(
+    run: Run, above: float | None = None, progress: Progress | None = None, blames: MeetingTest | None = None
+) -> FirstBad:
+    """With `above`, finite magnitudes over it count as bad too. A run that went over its own limit has stored it.
+
+    If harm was met in a way that `blames` picks, the answer is about that harm alone, even where other harm is earlier.
+    """
+    answer = _first_bad(run, above, progress, blames)
     if answer.verdict == "bad":
         return answer
     gaps = tuple(gap for path, other in relatives(run) for gap in _gaps_from(path.name, other, above))
@@ -132,7 +140,7 @@ def _gaps_from(name: str, relative: Run | None, above: float | None) -> list[str
     return [f"{name}: {gap}" for gap in found.gaps if not gap.endswith(NO_OPS)]
 
 
-def _first_bad(run: Run, above: float | None, progress: Progress | None) -> FirstBad:
+def _first_bad(run: Run, above: float | None, progress: Progress | None, blames: MeetingTest | None = None) -> FirstBad:
     limits = (note.facts["above"] for trace in run.traces.values() for note in trace.notes("limit"))
     above = above or next(limits, None)
     search = _Search(run, above, progress)
@@ -161,6 +169,8 @@ def _first_bad(run: Run, above: float | None, progress: Progress | None) -> Firs
         above=above,
     )
     unreproduced = coverage.first_unreproduced(run)
+    if blames and (picked := [case for case in cases if case.suspect.harm.met and blames(case.suspect.harm.met)]):
+        cases, culprits = picked, [each for each in culprits if any(each in case.culprits for case in picked)]
     if culprits:
         found = _with_culprit(answer, search.flow, cases, culprits)
         # What a later step finds in its inputs may be what the step that could not be replayed has left.
