@@ -32,7 +32,11 @@ def user_scopes() -> list[list[tuple[str, Any]]]:
     """The variables of each of the user's frames, innermost first, and then their globals."""
     frames = [frame for frame in _running_frames() if origin_of(frame.f_code.co_filename) == "user"]
     scopes = [*map(locals_of, frames), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
-    return [[(name, item) for name, item in list(scope.items()) if not name.startswith("_")] for scope in scopes]
+    return [[(name, item) for name, item in list(scope.items()) if _is_public(name)] for scope in scopes]
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith(("_", "@"))  # pytest keeps the parts of an `assert` in `@py_assert0` and so on
 
 
 def attributes_of_callers() -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ import torch
 import recorder
 
 ZEROS = torch.zeros(2)
+LOADED = [ZEROS / ZEROS]
 
 
 class Share(torch.nn.Module):
@@ -83,6 +84,10 @@ def test_fixture_breaks_the_model(broken_model):
 def test_real_nan_after_a_deliberate_one(model):
     assert model(ZEROS).isnan().all()
     assert not (ZEROS - 1).sqrt().isnan().any()
+
+
+def test_nan_from_collection():
+    assert LOADED[0].isfinite().all()
 
 
 def test_training(model):

@@ -11,8 +11,8 @@ import sys
 import pytest
 
 from tests.hosts.kernel import running_kernel
+from tests.hosts.pages import examples
 from tests.support import ROOT, commands
-from tests.test_manual import blocks
 
 MODEL = """\
 class Share(torch.nn.Module):
@@ -29,7 +29,7 @@ MADE_UP_NAME = re.compile(r"\d{5,}\.py")
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     with running_kernel(tmp_path_factory.mktemp("notebook"), tmp_path_factory.mktemp("ipython")) as kernel:
-        kernel.manual = [kernel.run(code) for code in blocks("docs/notebooks.md", "python")]
+        kernel.manual = [kernel.run(code) for code in examples("notebooks.md", "python")]
         kernel.division = f"cell {kernel.run(MODEL).count}, line 6"
         kernel.run("import recorder")
         yield kernel
@@ -41,7 +41,7 @@ def command(*words):
 
 def test_the_manual_shows_real_output(kernel):
     assert [outcome.status for outcome in kernel.manual] == ["ok"] * 3
-    assert kernel.manual[1].answer.startswith(blocks("docs/notebooks.md", "text")[0])
+    assert kernel.manual[1].answer.startswith(examples("notebooks.md", "text")[0])
 
 
 def test_findings_display_as_their_commands_do(kernel):

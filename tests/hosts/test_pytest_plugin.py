@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.hosts.pages import examples
 from tests.support import ROOT, commands
-from tests.test_manual import blocks
 
 PYTEST = ("-m", "pytest", "-p", "nananalyze.pytest_plugin")
 NOT_BLAMED = "no inf or nan is seen to have caused this failure"
@@ -28,7 +28,7 @@ def python(folder, *words):
 
 def run_suite(folder, *flags):
     shutil.copy(Path(__file__).with_name("suite.py"), folder / "test_suite.py")
-    (folder / "test_shares.py").write_text(*blocks("docs/pytest.md", "python"))
+    (folder / "test_shares.py").write_text(*examples("pytest.md", "python"))
     done = python(folder, *PYTEST, "--junitxml=report.xml", "--strict-markers", "-W", "error::RuntimeWarning", *flags)
     cases = list(ElementTree.parse(folder / "report.xml").iter("testcase"))
     reports = {case.get("name"): "\n".join(part.text or "" for part in case) for case in cases}
@@ -59,7 +59,7 @@ def test_outcomes_and_tracebacks_are_as_without_the_flag(recorded, tmp_path):
 
 
 def test_the_manual_shows_real_output(recorded):
-    assert recorded.notes["test_an_empty_row"].startswith(*blocks("docs/pytest.md", "text"))
+    assert recorded.notes["test_an_empty_row"].startswith(*examples("pytest.md", "text"))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,7 @@ def test_the_manual_shows_real_output(recorded):
         ("test_unittest", DIVISION),
         ("test_fixture_breaks_the_model", "nan born in step 0, forward, in `aten.sqrt_`"),
         ("test_real_nan_after_a_deliberate_one", "nan born in step 0, forward, in `aten.sqrt`"),
+        ("test_nan_from_collection", "nan first read in step 0, by `aten.abs`: `LOADED[0]` came in with nan"),
         ("test_training", f"training went bad, which may or may not be why the test failed\n{DIVISION}"),
         ("test_nan_on_both_sides", "both sides of the comparison hold nan, which may or may not"),
         ("test_masks_compared_by_numpy", "the failing line read an inf that is no overflow, which may or may not"),
