@@ -146,8 +146,8 @@ def test_modules():
     return tmp_path
 
 
-def test_without_the_flag_nothing_is_imported(light_suite):
-    assert "1 passed" in python(light_suite, *PYTEST).stdout
+def test_without_the_flag_the_installed_entry_point_imports_nothing(light_suite):
+    assert "1 passed" in python(light_suite, "-m", "pytest", "-p", "nananalyze").stdout
 
 
 @pytest.mark.parametrize(("flags", "complaint"), [("--wach", "--watch"), ("--on-bad raise", "do not apply to tests")])
