@@ -75,7 +75,7 @@ def show(trace: Trace, op_id: str) -> OpDetails:
     op = trace.op(op_id)
     step = trace.step(op.step)
     inputs = (
-        _operand(trace, f"input{position}", value, _producer(trace, value, op.index), ())
+        _operand(trace, f"input{position}", value, input_producer(trace, value, op.index), ())
         for position, value in enumerate(op.inputs)
     )
     outputs = (
@@ -113,7 +113,8 @@ def _name(step: Step, value: Value) -> str | None:
     return next(given, None) or value.name or next(names, None) or next(bases, None)
 
 
-def _producer(trace: Trace, value: Value, before: int) -> Op | None:
+def input_producer(trace: Trace, value: Value, before: int) -> Op | None:
+    """The op that wrote the data of a value which op `before` of its step reads."""
     if value.flags & ValueFlag.OUTSIDE:
         return None
     step = trace.step(value.step)

@@ -1,7 +1,7 @@
 """What `graph` is asked, and what it answers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from analyzer.reading.model import Frame, Op, Value
@@ -19,6 +19,12 @@ class View:
     around: str | None = None
     depth: int | None = None
     full: bool = False
+    fold: "Box | None" = None  # a folded box of this step's graph, to draw the inside of
+
+    @property
+    def part(self) -> str | None:
+        """The name of the module or fold, if no more than that is drawn."""
+        return self.fold.title if self.fold else self.module
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Box:
     size: int = 1  # how many ops or nodes it stands for
     leaves: tuple[Leaf, ...] = ()  # of a leaf, itself; of a fold, the first few that it hides
     leaf_count: int = 0
+    members: tuple[int, ...] = field(default=(), repr=False)  # the indices of its ops or autograd nodes
 
 
 @dataclass(frozen=True)

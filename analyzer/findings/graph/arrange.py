@@ -31,12 +31,12 @@ class Arrangement:
         self._flow = flow
         self._view = view
         self._modules = Modules(flow)
-        self._order = self._modules.inside(view.module)
+        self._order = list(view.fold.members) if view.fold else self._modules.inside(view.module)
         self.reached, self._hops = spread(flow, marks)
         self._boxes = Boxes(trace, flow, marks, self.reached)
-        self._pins = marks.vertices if view.module or view.depth else pinned(flow, marks)
+        self._pins = marks.vertices if view.part or view.depth else pinned(flow, marks)
         self._path = self._with_gaps_filled(marks.path)
-        self._focused = bool(marks.vertices or marks.path) and not view.module
+        self._focused = bool(marks.vertices or marks.path) and not view.part
         self._groups = self._with_leaves(self._runs())
         self.box_of = {
             vertex: at for at, group in enumerate(self._groups) for vertex in (*group.members, *group.leaves)
@@ -53,7 +53,7 @@ class Arrangement:
 
     def _runs(self) -> list[_Group]:
         order, view = self._order, self._view
-        if view.full:
+        if view.full or (view.fold and len(order) <= _OVERVIEW_WIDEST):
             return [_Group([vertex], [], folded=False) for vertex in order]
         paths = [self._modules.paths[vertex] for vertex in order]
         runs = fold.between(len(order), [at for at, vertex in enumerate(order) if vertex in self._pins])
@@ -125,7 +125,7 @@ class Arrangement:
         return self._boxes.fold(group.members, paths, group.leaves, group.whole)
 
     def links(self) -> list[Link]:
-        """With `module`, index `len(self)` stands for all that feeds it and the next for all that it feeds."""
+        """With only a part drawn, index `len(self)` stands for all that feeds it and the next for all that it feeds."""
         flow, reached = self._flow, self.reached
         inside = set(self._order)
         edges = [(vertex, to, bad) for vertex, targets in flow.downstream.items() for to, bad in targets.items()]

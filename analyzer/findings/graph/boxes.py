@@ -40,6 +40,7 @@ class Boxes:
             size=0 if is_leaf else 1,
             leaves=tuple(self.leaf(leaf) for leaf in leaves[:_LEAVES_LISTED]),
             leaf_count=len(leaves),
+            members=() if is_leaf else (vertex,),
         )
 
     def fold(self, members: Sequence[int], paths: Sequence[Path], leaves: Sequence[int], whole: bool) -> Box:
@@ -56,6 +57,7 @@ class Boxes:
             size=len(members),
             leaves=tuple(self.leaf(leaf) for leaf in leaves[:_LEAVES_LISTED]),
             leaf_count=len(leaves),
+            members=tuple(members),
         )
 
     def leaf(self, vertex: int) -> Leaf:

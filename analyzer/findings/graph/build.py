@@ -35,44 +35,62 @@ def graph(
     trace: Trace, first_bad: FirstBad, view: View, diff: Diff | None = None, most_boxes: int | None = None
 ) -> Graph:
     """`diff` has this trace's run as its first. More than `most_boxes` is an error, found before the slow part."""
-    parting = diff.first.a if diff and diff.first else None
-    if diff and diff.first and not parting and view.step is None and view.around is None:
-        view = replace(view, step=diff.first.step if trace.has_step(diff.first.step) else None)
-    chosen = trace.op(view.around) if view.around is not None else None
-    culprit = first_bad.culprit.op if first_bad.culprit else None
-    subject = next((op for op in (chosen, parting, culprit) if op and op.rank == trace.rank), None)
-    step = _step_to_draw(trace, view, subject)
-    flow = _flow(step, view, first_bad, subject if subject and subject.step == step.number else None)
-    marks = find_marks(flow, first_bad, parting, chosen)
-    if chosen and marks.chosen is None:
-        raise AnalysisError(f"op `{chosen.id}` is not in that graph; leave out --step, --forward and --backward")
-    if not view.full:
-        flow = without_views(flow, keep={*marks.vertices, *marks.path[-1:]})
+    return Drawing(trace, first_bad, view, diff).graph(most_boxes)
 
-    arrangement = Arrangement(trace, flow, marks, view)
-    if most_boxes is not None and len(arrangement) > most_boxes:
-        raise AnalysisError(f"{len(arrangement):,} boxes are too many to lay out; {FEWER_BOXES}")
-    boxes, links = _with_outside(arrangement.boxes(), arrangement.links(), view.module)
-    boxes = [replace(box, remark=_birth(first_bad, flow, marks)) if box.status == "culprit" else box for box in boxes]
-    end = arrangement.box_of.get(marks.path[-1]) if marks.path else None
-    if first_bad.harm and end is not None and not view.module:
-        links.append(Link(_last_before(first_bad.harm, flow, arrangement, end), len(boxes), carries=True))
-        boxes.append(_harm_box(first_bad.harm, step))
-    lines = [*([comparison(diff)] if diff else []), headline(first_bad, view.above)]
-    if diff and diff.first and diff.first.b and not parting:
-        lines.insert(1, "swap the two traces to see that op")
-    return Graph(
-        step=step.number,
-        backward=flow.backward,
-        above=view.above,
-        headline=lines[0],
-        remarks=(*lines[1:], *_not_shown(first_bad, parting, boxes)),
-        boxes=tuple(boxes),
-        links=tuple(links),
-        size=sum(box.size for box in boxes),
-        ops=len(step),
-        gaps=tuple(dict.fromkeys((*first_bad.gaps, *(diff.gaps if diff else ())))),
-    )
+
+class Drawing:
+    """One step in one direction, with its marks: what a graph shares with the insides of its folds."""
+
+    def __init__(self, trace: Trace, first_bad: FirstBad, view: View, diff: Diff | None = None) -> None:
+        parting = diff.first.a if diff and diff.first else None
+        if diff and diff.first and not parting and view.step is None and view.around is None:
+            view = replace(view, step=diff.first.step if trace.has_step(diff.first.step) else None)
+        chosen = trace.op(view.around) if view.around is not None else None
+        culprit = first_bad.culprit.op if first_bad.culprit else None
+        subject = next((op for op in (chosen, parting, culprit) if op and op.rank == trace.rank), None)
+        step = _step_to_draw(trace, view, subject)
+        flow = _flow(step, view, first_bad, subject if subject and subject.step == step.number else None)
+        marks = find_marks(flow, first_bad, parting, chosen)
+        if chosen and marks.chosen is None:
+            raise AnalysisError(f"op `{chosen.id}` is not in that graph; leave out --step, --forward and --backward")
+        self._flow = flow if view.full else without_views(flow, keep={*marks.vertices, *marks.path[-1:]})
+        self._trace, self._first_bad, self._view, self._diff = trace, first_bad, view, diff
+        self._marks, self._parting = marks, parting
+        self.step, self.backward = step.number, flow.backward
+
+    def graph(self, most_boxes: int | None = None, fold: Box | None = None) -> Graph:
+        """With `fold`, a box of an earlier answer, only what is inside it."""
+        view, first_bad, diff, step = replace(self._view, fold=fold), self._first_bad, self._diff, self._flow.step
+        arrangement = Arrangement(self._trace, self._flow, self._marks, view)
+        if most_boxes is not None and len(arrangement) > most_boxes:
+            raise AnalysisError(f"{len(arrangement):,} boxes are too many to lay out; {FEWER_BOXES}")
+        boxes, links = self._boxes_and_links(arrangement, view)
+        lines = [*([comparison(diff)] if diff else []), headline(first_bad, view.above)]
+        if diff and diff.first and diff.first.b and not self._parting:
+            lines.insert(1, "swap the two traces to see that op")
+        return Graph(
+            step=step.number,
+            backward=self._flow.backward,
+            above=view.above,
+            headline=lines[0],
+            remarks=() if fold else (*lines[1:], *_not_shown(first_bad, self._parting, boxes)),
+            boxes=tuple(boxes),
+            links=tuple(links),
+            size=sum(box.size for box in boxes),
+            ops=len(step),
+            gaps=tuple(dict.fromkeys((*first_bad.gaps, *(diff.gaps if diff else ())))),
+        )
+
+    def _boxes_and_links(self, arrangement: Arrangement, view: View) -> tuple[list[Box], list[Link]]:
+        flow, marks, harm = self._flow, self._marks, self._first_bad.harm
+        boxes, links = _with_outside(arrangement.boxes(), arrangement.links(), view.part)
+        birth = _birth(self._first_bad, flow, marks)
+        boxes = [replace(box, remark=birth) if box.status == "culprit" else box for box in boxes]
+        end = arrangement.box_of.get(marks.path[-1]) if marks.path else None
+        if harm and end is not None and not view.part:
+            links.append(Link(_last_before(harm, flow, arrangement, end), len(boxes), carries=True))
+            boxes.append(_harm_box(harm, flow.step))
+        return boxes, links
 
 
 def _step_to_draw(trace: Trace, view: View, subject: Op | None) -> Step:
@@ -109,10 +127,10 @@ def _flow(step: Step, view: View, first_bad: FirstBad, subject: Op | None) -> Fl
     return flow
 
 
-def _with_outside(boxes: list[Box], links: list[Link], module: str | None) -> tuple[list[Box], list[Link]]:
+def _with_outside(boxes: list[Box], links: list[Link], part: str | None) -> tuple[list[Box], list[Link]]:
     """Adds a box for each of the two ends that `Arrangement.links` leaves open, if a link uses it."""
     place = {}
-    for end, title in enumerate((f"into {module}", f"out of {module}"), start=len(boxes)):
+    for end, title in enumerate((f"into {part}", f"out of {part}"), start=len(boxes)):
         using = [link for link in links if end in (link.source, link.target)]
         if using:
             place[end] = len(boxes)

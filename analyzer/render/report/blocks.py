@@ -1,6 +1,7 @@
 """The blocks that report.js knows how to show, and the budget that keeps their lists short."""
 
 from collections.abc import Iterable, Sequence
+from textwrap import dedent
 from typing import Any, TypeVar
 
 from analyzer.reading.model import Frame, Op
@@ -16,6 +17,7 @@ class Budget:
 
     def __init__(self, share: float, rank: int) -> None:
         self.left_out: list[str] = []
+        self.linked: set[str] = set()  # the ids of the ops that the page must hold
         self._share = share
         self._rank = rank
 
@@ -30,11 +32,15 @@ class Budget:
 
     def link(self, op: Op | None) -> str | None:
         """Op ids repeat across ranks, and the page holds the ops of one."""
-        return op.id if op and op.rank == self._rank else None
+        return self.link_id(op.id) if op and op.rank == self._rank else None
+
+    def link_id(self, op_id: str) -> str:
+        self.linked.add(op_id)
+        return op_id
 
 
-def paragraph(text: str, style: str = "", label: str = "") -> Block:
-    return {"type": "paragraph", "text": text, "style": style, "label": label}
+def paragraph(text: str, style: str = "", label: str = "", op: str | None = None) -> Block:
+    return {"type": "paragraph", "text": text, "style": style, "label": label, "op": op}
 
 
 def row(*cells: str, op: str | None = None, style: str = "") -> Block:
@@ -48,15 +54,17 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Block], *, closed: 
 
 
 def source(op: Op, files: dict[str, dict[int, str]], style: str) -> list[Block]:
-    """The user's line and the library's, each among its neighbours."""
-    blocks = []
-    for frame in filter(None, (op.location, op.library_location)):
-        known = {frame.line: frame.code, **files.get(frame.file, {})}
-        numbers = range(frame.line - _LINES_BEFORE, frame.line + _LINES_AFTER + 1)
-        lines = [(at, known[at].rstrip("\r").expandtabs(4)) for at in numbers if at in known]
-        title = f"{place(frame)} in {frame.function}"
-        blocks.append({"type": "source", "title": title, "lines": lines, "marked": frame.line, "style": style})
-    return blocks
+    """The user's line and the library's."""
+    return [quote(frame, files, style) for frame in (op.location, op.library_location) if frame]
+
+
+def quote(frame: Frame, files: dict[str, dict[int, str]], style: str) -> Block:
+    """A line among its neighbours."""
+    known = {frame.line: frame.code, **files.get(frame.file, {})}
+    numbers = [at for at in range(frame.line - _LINES_BEFORE, frame.line + _LINES_AFTER + 1) if at in known]
+    texts = dedent("\n".join(known[at].rstrip("\r").expandtabs(4).replace("\n", " ") for at in numbers)).split("\n")
+    lines, title = list(zip(numbers, texts, strict=True)), f"{place(frame)} in {frame.function}"
+    return {"type": "source", "title": title, "lines": lines, "marked": frame.line, "style": style}
 
 
 def line_of(frame: Frame | None) -> str:

@@ -1,80 +1,96 @@
-const LINE_STYLES = [
-  ["var(--blue)", "none"],
-  ["var(--amber)", "7 3"],
-  ["var(--green)", "2 2"],
-  ["var(--purple)", "8 2 2 2"],
-  ["var(--faint)", "4 5"],
-];
-const PLOT = { width: 440, height: 200, left: 62, right: 425, top: 28, bottom: 176 };
+const MOST_CHOSEN = 20; // as many as there are styles of line
+const chartsWithChoice = new Map(); // by their key in the address
 
-// Non-finite numbers arrive as the strings "nan", "inf" and "-inf".
-const isNumber = (value) => typeof value === "number";
-
-function brief(value) {
-  const size = Math.abs(value);
-  return size && (size >= 1e5 || size < 1e-3) ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+function addToChart(key, name) {
+  const chart = chartsWithChoice.get(key);
+  chart?.add(name);
+  chart?.figure.scrollIntoView({ block: "nearest" });
 }
 
-function verticalScale(values) {
-  const positive = values.filter((value) => value > 0);
-  const log = values.every((value) => value >= 0) && Math.max(...positive) > 100 * Math.min(...positive);
-  const shown = log ? positive.map(Math.log10) : values;
-  const [low, high] = [Math.min(...shown), Math.max(...shown)];
-  const share = (value) => (high > low ? (Math.max(log ? Math.log10(value) : value, low) - low) / (high - low) : 0.5);
-  const ticks = shown.length ? [...new Set([low, low / 2 + high / 2, high])] : [];
-  return {
-    log,
-    ticks: ticks.map((tick) => (log ? 10 ** tick : tick)),
-    y: (value) => PLOT.bottom - share(value) * (PLOT.bottom - PLOT.top),
-  };
+function swatch(index) {
+  return svg("svg", { width: 22, height: 12 }, svg("path", { d: "M0,7h22", "stroke-width": 2, ...lineStyle(index) }));
 }
 
-function chartLine({ name, points }, [stroke, dashes], x, y) {
-  const path = points.map(([step, value], index) => {
-    const joined = index && isNumber(points[index - 1][1]);
-    return isNumber(value) ? `${joined ? "L" : "M"}${x(step)},${y(value)}` : "";
+// The numbers of the step under the pointer, or of the one that the arrow keys reached.
+function withReadout({ picture, x }, lines) {
+  const steps = [...new Set(lines.flatMap(({ points }) => points.map(([step]) => step)))].sort((a, b) => a - b);
+  const [readout, cursor] = [html("div", { class: "readout", hidden: "" }), svg("path", { class: "cursor" })];
+  let current = -1;
+
+  function show(index) {
+    const step = steps[(current = index)];
+    readout.hidden = step === undefined;
+    cursor.setAttribute("d", readout.hidden ? "M0,0" : `M${x(step)},${PLOT.lane}V${PLOT.bottom}`);
+    const rows = lines.map(({ name, points }, at) => {
+      const point = points.find(([each]) => each === step);
+      return point && html("div", {}, swatch(at), `${name}: `, html("strong", {}, brief(point[1], 7)));
+    });
+    readout.replaceChildren(html("div", {}, `step ${step}`, rows));
+    const left = (100 * x(step)) / PLOT.width; // beside the cursor, on the side with more room
+    readout.style.cssText = left < 50 ? `left: ${left + 2}%; max-width: ${98 - left}%` : `right: ${102 - left}%; max-width: ${left - 2}%`;
+  }
+
+  function point(event) {
+    const frame = picture.getBoundingClientRect();
+    const gaps = steps.map((step) => Math.abs(x(step) - ((event.clientX - frame.x) / frame.width) * PLOT.width));
+    show(gaps.indexOf(Math.min(...gaps)));
+  }
+
+  function keydown({ key }) {
+    const way = { ArrowLeft: -1, ArrowRight: 1 }[key];
+    if (way) show(Math.max(0, Math.min(steps.length - 1, current + way)));
+  }
+
+  const pointerleave = (event) => event.pointerType === "mouse" && show(-1); // a finger leaves at once
+  fill(picture, { pointermove: point, pointerdown: point, pointerleave, keydown, blur: () => show(-1) }, [cursor]);
+  return html("div", { class: "plot" }, picture, readout);
+}
+
+function chartParts(block, lines) {
+  const drawn = plot(block, lines);
+  return [html("h3", {}, block.title, html("span", { class: "faint" }, drawn.remark)), withReadout(drawn, lines)];
+}
+
+function lineChooser({ key, noun }, names, add) {
+  const list = html("datalist", { id: `${key}-names` }, [...names].sort().map((value) => html("option", { value })));
+  function take(name) {
+    if (name === undefined) return;
+    add(name);
+    field.value = "";
+  }
+  const exact = () => names.find((name) => name === field.value);
+  // A pick from the list counts at once. Typing waits for Enter, since one name may begin with another.
+  const input = (event) => event.inputType !== "insertText" && !event.inputType?.startsWith("delete") && take(exact());
+  const keydown = (event) => event.key === "Enter" && field.value && take(exact() ?? names.find((name) => name.includes(field.value)));
+  const label = `Add a ${noun}`;
+  const field = html("input", { type: "search", list: list.id, placeholder: `${label} (${names.length})`, "aria-label": label, input, keydown });
+  return [field, list];
+}
+
+function chartOfChoice(block) {
+  const { key, first } = block.choice;
+  const names = block.lines.map((line) => line.name);
+  const [drawing, legend] = [html("div"), html("div", { class: "legend" })];
+  const chosen = () =>
+    address.get(key)?.split(",").filter((at) => /^\d+$/.test(at) && at < names.length).map(Number) ?? [...names.keys()].slice(0, first);
+  const choose = (indices) => address.go({ [key]: [...new Set(indices)].slice(-MOST_CHOSEN).join(","), at: "timeline" });
+  const add = (name) => names.includes(name) && choose([...chosen(), names.indexOf(name)]);
+  const entry = (at, index) =>
+    button([swatch(index), names[at], " ×"], () => choose(chosen().filter((each) => each !== at)), { "aria-label": `Remove ${names[at]}` });
+  address.watch([key], () => {
+    drawing.replaceChildren(...chartParts(block, chosen().map((at) => block.lines[at])));
+    legend.replaceChildren(...chosen().map(entry));
   });
-  const dots = points.filter(([, value]) => isNumber(value)).map(([step, value]) => {
-    const place = { cx: x(step), cy: y(value), r: points.length > 60 ? 1 : 2.5 };
-    const hoverArea = { stroke: "transparent", "stroke-width": 8 };
-    return svg("circle", { ...place, ...hoverArea, fill: stroke }, svg("title", {}, `${name}, step ${step}: ${value}`));
-  });
-  return [svg("path", { d: path.join(""), fill: "none", stroke, "stroke-width": 1.6, "stroke-dasharray": dashes }), dots];
+  const figure = html("figure", { class: "chart", id: `${key}-chart` }, drawing, legend, lineChooser(block.choice, names, add));
+  chartsWithChoice.set(key, { add, figure });
+  return figure;
 }
 
-function nonFiniteMarks(points, x) {
-  const bad = points.filter(([, value]) => !isNumber(value)).sort((a, b) => a[0] - b[0]);
-  if (!bad.length) return [];
-  const [step, value] = bad[0];
-  const anchor = x(step) > PLOT.width / 2 ? "end" : "start";
-  const strokes = [...new Set(bad.map(([at]) => `M${x(at)},${PLOT.top - 8}v6`))].join("");
-  return [
-    svg("path", { d: `M${x(step)},${PLOT.top - 8}V${PLOT.bottom}${strokes}`, stroke: "var(--red-line)", "stroke-width": 2 }),
-    svg("text", { x: x(step), y: 14, class: "non-finite", "text-anchor": anchor }, `first ${value}: step ${step}`),
-  ];
-}
-
-function chartBlock({ title, lines }) {
-  const points = lines.flatMap((line) => line.points);
-  const steps = points.map(([step]) => step);
-  const [first, last] = [Math.min(...steps), Math.max(...steps)];
-  const x = (step) => PLOT.left + (last > first ? (step - first) / (last - first) : 0.5) * (PLOT.right - PLOT.left);
-  const { log, ticks, y } = verticalScale(points.map(([, value]) => value).filter(isNumber));
-  const picture = svg(
-    "svg",
-    { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": title },
-    ticks.map((tick) => [
-      svg("path", { d: `M${PLOT.left},${y(tick)}H${PLOT.right}`, stroke: "var(--rule)" }),
-      svg("text", { x: PLOT.left - 6, y: y(tick) + 4, "text-anchor": "end" }, brief(tick)),
-    ]),
-    svg("text", { x: x(first), y: PLOT.height - 6 }, `step ${first}`),
-    last > first && svg("text", { x: x(last), y: PLOT.height - 6, "text-anchor": "end" }, String(last)),
-    nonFiniteMarks(points, x),
-    lines.map((line, index) => chartLine(line, LINE_STYLES[index], x, y)),
-  );
-  const swatch = ([stroke, dashes]) => svg("path", { d: "M0,7h22", stroke, "stroke-width": 2, "stroke-dasharray": dashes });
-  const legend = lines[0].name !== title && legendOf(lines.map(({ name }, index) => [swatch(LINE_STYLES[index]), name]));
-  return html("figure", { class: "chart" }, html("h3", {}, log ? `${title} (log scale)` : title), picture, legend);
+function chartBlock(block) {
+  if (block.choice) return chartOfChoice(block);
+  const entries = block.lines.map(({ name }, index) => html("span", {}, swatch(index), name));
+  const legend = block.lines[0].name !== block.title && html("div", { class: "legend" }, entries);
+  return html("figure", { class: "chart" }, chartParts(block, block.lines), legend);
 }
 
 function barsBlock({ title, bars }) {

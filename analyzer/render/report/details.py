@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from analyzer.findings.graph import Box, Graph
-from analyzer.reading.model import Frame, Op, TensorArgument, TorchArgument, Value
+from analyzer.findings.graph import Box
+from analyzer.findings.report import Entry, Picture
+from analyzer.findings.report.excerpt import Tensor, kinds_in
+from analyzer.reading.model import KIND_NAMES, Frame, Op, TensorArgument, TorchArgument, Value
 from analyzer.render import graph_words
 from analyzer.render.report.blocks import Block, Budget, line_of, op_title
 from analyzer.words import contents, counted, form, number, place
@@ -22,7 +24,8 @@ class Details:
         frames = [(f"{place(frame)} in {frame.function}", frame.code, frame.origin == "user") for frame in self._frames]
         return {"frames": frames, "stacks": list(self._stacks)}
 
-    def op(self, op: Op, style: str) -> Block:
+    def op(self, entry: Entry) -> Block:
+        op, made = entry.op, kinds_in(entry.op.outputs)
         arguments = [
             f"{name}={_argument(argument)}"
             for name, argument in op.arguments.items()
@@ -35,30 +38,35 @@ class Details:
             "module": op.module or "",
             "line": line_of(op.location),
             "code": op.location.code if op.location else "",
-            "style": style or ("holds" if any(value.kinds for value in op.outputs) else ""),
+            "style": entry.part,
+            "kinds": [name for kind, name in KIND_NAMES.items() if kind in made],
             "arguments": arguments[:_MOST_ARGUMENTS],
-            "inputs": _values(op.inputs),
-            "outputs": _values(op.outputs),
+            "inputs": _tensors(entry.inputs, len(op.inputs)),
+            "outputs": _tensors(entry.outputs, len(op.outputs)),
+            "forward": entry.forward,
             "stack": self._stack(op.stack),
         }
 
-    def box(self, box: Box, graph: Graph) -> Block:
+    def box(self, picture: Picture, at: int, culprit: Op | None) -> Block:
+        graph, box = picture.graph, picture.graph.boxes[at]
         lists = {"leaf tensors": [_value(leaf.value, leaf.name) for leaf in box.leaves]}
         if box.value and (graph.backward or box.kind in ("fold", "harm")):
             lists = {"gradient" if graph.backward else "result": [_value(box.value)], **lists}
         notes = [*graph_words.tags(box), *(f"named “{name}”" for name in box.names[:_MOST_VALUES])]
         if box.kind == "fold":
-            notes.append(graph_words.where(box, graph))
             option = f"--module {box.module}" if box.module else "--full"
             backward = "--backward" if graph.backward else "--forward"
-            notes.append(f"to open it: `nananalyze graph TRACE --step {graph.step} {backward} {option}`")
+            notes.append(graph_words.where(box, graph))
+            notes.append(f"to draw it: `nananalyze graph TRACE --step {graph.step} {backward} {option}`")
+        ran = picture.node_ops.get(at, ())
+        span = picture.spans.get(at)
         return {
             "title": box.title,
-            "style": box.status,
             "notes": notes,
             "lists": {title: values for title, values in lists.items() if values},
-            "op": self._budget.link(box.op),
-            "forward": graph.backward,
+            "op": self._budget.link(_main_op(box, ran, culprit)),
+            "ran": [self._budget.link(op) for op in ran],
+            "span": f"{graph.step}:{span[0]}-{span[1]}" if span else None,
         }
 
     def _stack(self, stack: Sequence[Frame]) -> int:
@@ -67,12 +75,16 @@ class Details:
         return self._stacks.setdefault(frames, len(self._stacks))
 
 
-def _values(values: Sequence[Value]) -> list[tuple[str, str, str]]:
-    """Of a long list, as a foreach op has, the non-finite ones first."""
-    if len(values) <= _MOST_VALUES:
-        return [_value(value) for value in values]
-    shown = sorted(values, key=lambda value: not value.kinds)[:_MOST_VALUES]
-    return [*map(_value, shown), (f"and {counted(len(values) - len(shown), 'more tensor')}", "", "")]
+def _main_op(box: Box, ran: Sequence[Op], culprit: Op | None) -> Op | None:
+    """The culprit, in either direction's graph. Of an autograd node, the last op that computed anything."""
+    if box.status == "culprit" and box.kind == "op":
+        return culprit
+    return next((op for op in reversed(ran) if "view" not in op.operator.traits), box.op)
+
+
+def _tensors(shown: Sequence[Tensor], count: int) -> list[tuple[str | None, ...]]:
+    rest = [(f"and {counted(count - len(shown), 'more tensor')}", "", "")] * (count > len(shown))
+    return [*((*_value(tensor.value, tensor.name), tensor.producer) for tensor in shown), *rest]
 
 
 def _value(value: Value, name: str | None = None) -> tuple[str, str, str]:

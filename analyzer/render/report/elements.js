@@ -26,25 +26,37 @@ function prose(text) {
   return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
 }
 
+function button(label, click, attributes = {}) {
+  return html("button", { type: "button", click, ...attributes }, label);
+}
+
 function onActivate(node, action) {
-  const keydown = (event) => event.key === "Enter" && action();
+  function keydown(event) {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault(); // Space would scroll the page
+    action();
+  }
   return fill(node, { tabindex: 0, click: action, keydown }, []);
 }
 
-function select(node) {
-  document.querySelectorAll(".selected").forEach((other) => other.classList.remove("selected"));
-  node.classList.add("selected");
+function unlessForbidden(action) {
+  try {
+    return action();
+  } catch (error) {
+    if (!(error instanceof DOMException)) throw error;
+  }
 }
 
-function tableRow({ cells, op, style }) {
-  const cell = (text) => html("td", { class: text.length < (text.includes(" ") ? 24 : 36) && "short" }, style === "code" ? text : prose(text));
+function tableRow({ cells, op, style, chart }) {
+  const isShort = (text) => text.length < (text.includes(" ") ? 24 : 36);
+  const cell = (text) => html("td", { class: isShort(text) && "short" }, style === "code" ? text : prose(text));
   const row = html("tr", { class: style }, cells.map(cell));
-  if (!opsById.has(op)) return row;
+  if (!op && !chart) return row;
   row.classList.add("link");
-  return onActivate(row, () => {
-    select(row);
-    showDetails(opDetails(opsById.get(op)));
-  });
+  if (chart) return onActivate(row, () => addToChart(...chart));
+  row.dataset.op = op;
+  row.classList.toggle("selected", op === address.get("op"));
+  return onActivate(row, () => showOp(op));
 }
 
 function tableOf(columns, body) {

@@ -1,57 +1,15 @@
-"""The report's finding, gradient flow and comparison."""
+"""The report's gradient flow and comparison."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from analyzer.findings.diff.answer import Diff, Parting
-from analyzer.findings.first_bad.answer import Source
 from analyzer.findings.grads.answer import Grads, Reason
 from analyzer.findings.report import Report
-from analyzer.render.report.blocks import Block, Budget, figure, line_of, op_title, paragraph, row, source, table
-from analyzer.render.report.timeline import chart
+from analyzer.render.report.blocks import Block, Budget, figure, line_of, paragraph, row, source, table
+from analyzer.render.report.charts import chart
 from analyzer.words import contents, counted, form, op_at
 
 _NAMES_LISTED = 3
-
-
-def finding(report: Report, budget: Budget) -> list[Block]:
-    found, culprit = report.first_bad, report.first_bad.culprit
-    blocks = [paragraph(gap, "warn", "gap") for gap in budget.first(found.gaps, 20, "gaps", "info")]
-    if culprit:
-        blocks += [paragraph(culprit.explanation, "lead"), *source(culprit.op, report.sources, "bad")]
-        blocks += [paragraph(fact, "fact") for fact in budget.first(culprit.evidence, 20, "facts", "first-bad")]
-    elif found.harm:
-        what = "the loss" if found.harm.role == "loss" else f"{found.harm.role} `{found.harm.name}`"
-        what = f"a value ({found.harm.met.text})" if found.harm.met else what
-        blocks.append(paragraph(f"{what} went bad in step {found.harm.step}, but no source was found", "lead"))
-    elif found.verdict == "clean":
-        blocks.append(
-            paragraph("no inf or nan reached a loss, gradient, parameter, optimizer state, buffer or output", "lead")
-        )
-    blocks += [paragraph(remark, "fact") for remark in budget.first(found.remarks, 20, "remarks", "first-bad")]
-    if culprit and culprit.remedy:
-        blocks.append(paragraph(culprit.remedy, "help", "help"))
-    path = (
-        row(op.id, op_title(op), line_of(op.location), op.module or "", op=budget.link(op))
-        for op in budget.first(found.path, 200, "ops on the path", "first-bad --json")
-    )
-    blocks += table("Path from culprit to harm", ("id", "op", "line", "module"), path, closed=True)
-    blocks += _sources("Other harmful sources", found.others, budget)
-    blocks += _sources("Read by the program, but no harm", found.noticed, budget, closed=found.verdict == "bad")
-    blocks += _sources("Harmless inf and nan", found.harmless, budget)
-    return blocks
-
-
-def _sources(title: str, sources: Sequence[Source], budget: Budget, *, closed: bool = True) -> list[Block]:
-    rows = (
-        row(made.op.id, made.kind, op_at(made.op), _why(made), op=budget.link(made.op))
-        for made in budget.first(sources, 200, title.lower(), "first-bad --all")
-    )
-    return table(title, ("id", "kind", "op", "why"), rows, closed=closed)
-
-
-def _why(made: Source) -> str:
-    return made.explanation + (f"; {made.met.text}" if made.met else "")
 
 
 def gradients(grads: Grads, budget: Budget) -> list[Block]:

@@ -1,10 +1,10 @@
-import os
-import shutil
+from functools import cache
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.analyzer.graph import programs
+from tests.analyzer.report import browsers
+from tests.analyzer.report.programs import RUNS
 
 
 @pytest.fixture(scope="package")
@@ -16,31 +16,39 @@ def traces(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def browser():
-    executable = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if executable is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
+@pytest.fixture(scope="package")
+def reports(traces):
+    """Records a run and writes its report when a test first asks for it. Both browsers read the same file."""
+
+    @cache
+    def report(name, *options):
+        trace, output = traces / f"{name}.h5", traces / f"{name}.html"
+        if not trace.exists():
+            RUNS[name](trace)
+        result = programs.run("report", trace, "-o", output, *options)
+        assert result.exit_code == 0, result.output
+        return output
+
+    return report
+
+
+@pytest.fixture(scope="module", params=[browsers.chromium, browsers.firefox], ids=lambda start: start.__name__)
+def browser(request):
+    with request.param() as driver:
+        yield browsers.Page(driver)
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a report. The test fails if the page logs an error or asks for anything but its own file."""
-    context = browser.new_context(viewport={"width": 1400, "height": 900}, offline=True)
-    context.set_default_timeout(15_000)
-    problems = []
+def visit(browser, reports):
+    """Opens a report. The test fails if the page meets an error or asks for anything but its own file."""
+    visited = []
 
-    def open_page(path, **media):
-        page = context.new_page()
-        page.emulate_media(**media)
-        page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", lambda request: request.url != path.as_uri() and problems.append(request.url))
-        page.goto(path.as_uri())
-        return page
+    def open_report(name, *options, fragment="", size=browsers.DESKTOP):
+        assert not visited or browser.problems() == []
+        browser.open(f"{reports(name, *options).as_uri()}#{fragment}", size)
+        visited.append(name)
+        return browser
 
-    yield open_page
-    context.close()
-    assert problems == []
+    yield open_report
+    browser.run("localStorage.clear()")
+    assert browser.problems() == []

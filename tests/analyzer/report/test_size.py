@@ -10,7 +10,7 @@ from analyzer.findings.report import report
 from analyzer.reading.run import Run
 from analyzer.render.report import MOST_BYTES, to_html
 from analyzer.render.report.blocks import Budget
-from analyzer.render.report.timeline import chart
+from analyzer.render.report.charts import chart
 from tests.analyzer.graph import programs
 
 
@@ -51,7 +51,7 @@ def test_a_thinned_chart_keeps_spikes_and_nans():
     assert len(points) <= 600
     assert points[31_337] == 50.0
     assert math.isnan(points[77_777])
-    assert "worst of every 167 steps" in budget.left_out[0]
+    assert "worst step of each stretch" in budget.left_out[0]
 
 
 def test_the_output_must_be_html_and_not_a_trace(traces, tmp_path):
