@@ -27,6 +27,7 @@ function pictureOf(graph) {
     const node = fill(picture.querySelector(`#box-${at}`), { role: "button", "aria-label": box.title }, []);
     node.classList.toggle("opens", Boolean(inside));
     onActivate(node, () => (inside ? showGraph(inside) : address.go({ box: at, op: null, at: "graph" })));
+    node.tabIndex = -1; // the viewport moves the focus
   });
   return picture;
 }
@@ -76,5 +77,5 @@ function graphsBlock() {
     button("+", () => viewport.zoom(ZOOM_STEP), { "aria-label": "Zoom in" }),
     button("Fit", () => viewport.fit()),
   ];
-  return [html("div", { class: "toolbar" }, tabs, html("span", { class: "grow" }), zoom), html("div", { class: "stage" }, trail, viewport.node), footer];
+  return [html("div", { class: "toolbar" }, tabs, html("span", { class: "grow" }), zoom), trail, viewport.node, footer];
 }

@@ -1,6 +1,6 @@
 const ROWS_AT_A_TIME = 200;
 const KIND_WORDS = { nan: ["nan"], inf: ["inf", "-inf"], "+inf": ["inf"], "-inf": ["-inf"] };
-const RANKS = { culprit: 0, parts: 0, born: 1, carries: 3, ordinary: 4, mask: 5 };
+const RANKS = { culprit: 0, parts: 0, born: 1, carries: 3, harmless: 4, ordinary: 5, mask: 6 };
 const MAKES_THE_NAMED_TENSOR = 2;
 
 function searchOps(q) {
@@ -14,7 +14,7 @@ function opRow(op) {
   const [read, made] = [op.inputs, op.outputs].map((values) => values.map(([form]) => form).join(" ").toLowerCase());
   const text = [op.title, op.module, op.line, op.phase, op.code, MARKS[op.style], read, made].join(" ").toLowerCase();
   // A mask's -inf is in every op up to the softmax that reads it.
-  const isMask = op.style === "harmless" || (op.style === "holds" && String(op.kinds) === "-inf");
+  const isMask = ["harmless", "holds"].includes(op.style) && String(op.kinds) === "-inf";
   const [step, index] = op.id.split(":").map(Number);
   return { cells, op: op.id, style: op.style, kinds: op.kinds, isMask, step, index, text, made };
 }

@@ -12,7 +12,6 @@ class Viewport {
     this.node.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     this.node.addEventListener("pointerdown", (event) => this.onPress(event));
     this.node.addEventListener("keydown", (event) => this.onKey(event));
-    this.node.addEventListener("focusin", ({ target }) => target.matches(".node:focus-visible") && this.reveal(target));
     addEventListener("pointermove", (event) => this.onMove(event));
     for (const end of ["pointerup", "pointercancel"]) addEventListener(end, (event) => this.pointers.delete(event.pointerId));
     new ResizeObserver(() => this.picture && this.apply()).observe(this.node);
@@ -26,7 +25,7 @@ class Viewport {
     this.fit();
     if (this.scale >= 0.8 * READABLE_SCALE) return;
     // Too tall to read whole: start at a readable size, on the marked box or else at the top.
-    this.scale = Math.max(Math.min(READABLE_SCALE, this.node.clientWidth / width), focus ? 0.8 : 0);
+    this.scale = Math.max(Math.min(READABLE_SCALE, this.node.clientWidth / width), focus ? Math.min(0.8, (0.95 * this.node.clientWidth) / focus.getBBox().width) : 0);
     this.apply();
     const half = this.node.clientHeight / this.scale / 2;
     if (focus) {
@@ -65,8 +64,9 @@ class Viewport {
 
   reveal(node) {
     const [box, frame] = [node.getBoundingClientRect(), this.node.getBoundingClientRect()];
-    if (box.left >= frame.left && box.right <= frame.right && box.top >= frame.top && box.bottom <= frame.bottom) return;
-    [this.x, this.y] = this.pointAt(box.x + box.width / 2, box.y + box.height / 2);
+    const [x, y] = this.pointAt(box.x + box.width / 2, box.y + box.height / 2);
+    if (box.left < frame.left || box.right > frame.right) this.x = x;
+    if (box.top < frame.top || box.bottom > frame.bottom) this.y = y;
     this.apply();
   }
 
@@ -87,12 +87,23 @@ class Viewport {
 
   onKey(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return; // the browser's own zoom and Back
+    if (event.key === "Tab") return this.onTab(event);
     if (event.key in ARROWS) this.pan(...ARROWS[event.key].map((way) => way * KEY_STEP));
     else if (event.key === "+" || event.key === "=") this.zoom(ZOOM_STEP);
     else if (event.key === "-") this.zoom(1 / ZOOM_STEP);
     else if (event.key === "0") this.fit();
     else return;
     event.preventDefault();
+  }
+
+  // Goes from box to box, top down. Left to itself, the browser would scroll the page to a box outside the frame.
+  onTab(event) {
+    const boxes = [...this.picture.querySelectorAll(".node")].sort((a, b) => a.getBBox().y - b.getBBox().y);
+    const next = boxes[boxes.indexOf(event.target) + (event.shiftKey ? -1 : 1)];
+    if (!next) return;
+    event.preventDefault();
+    this.reveal(next);
+    next.focus({ preventScroll: true });
   }
 
   onPress(event) {

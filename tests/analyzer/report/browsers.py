@@ -120,6 +120,8 @@ class Page:
     def touch(self, selector, *strokes):
         """Each stroke is one finger's start and end, as offsets from the element's centre."""
         element, builder = self.one(selector), ActionBuilder(self.driver)
+        # A touch lands on what was last painted.
+        self.driver.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
         for number, (start, end) in enumerate(strokes):
             finger = builder.add_pointer_input("touch", f"finger {number}")
             finger.create_pointer_move(0, *start, origin=element)

@@ -163,7 +163,9 @@ def test_the_keyboard_pans_zooms_opens_and_closes(visit):
 
 def test_fingers_tap_pan_and_pinch(visit):
     page = visit("bad", size=PHONE)
-    page.one(".viewport")
+    page.touch("#ops tbody tr:nth-child(2) td", ((0, 0), (0, 0)))  # first, since a tap after a swipe only stops it
+    page.until(lambda: page.is_in_sight("#details.open h2"))
+    page.press(Keys.ESCAPE)
     left, _, width, _ = view_box(page)
     page.touch(".viewport", ((40, 0), (-20, 0)))
     page.until(lambda: view_box(page)[0] > left)
@@ -171,8 +173,6 @@ def test_fingers_tap_pan_and_pinch(visit):
     page.touch(".viewport", ((-30, 0), (-60, 0)), ((30, 0), (60, 0)))
     page.until(lambda: view_box(page)[2] == pytest.approx(width / 2, rel=0.02))
     assert not page.all("#details.open")
-    page.touch("#ops tbody tr:nth-child(2) td", ((0, 0), (0, 0)))
-    page.until(lambda: page.is_in_sight("#details.open h2"))
 
 
 def test_the_address_and_back_lead_to_the_same_op_and_search(visit):
@@ -208,10 +208,11 @@ def test_a_search_lists_births_first_from_the_top_and_masks_last(visit):
     assert page.run("return document.querySelector('#ops .scroll').scrollTop") == 0
     assert (rows[0][1], rows[0][-1]) == ("aten.log", "culprit")
     assert all("nan" in row[4] for row in rows)
-    assert {row[-1] for row in search(page, "-inf")} == {"harmless"}
     assert [row[1] for row in search(page, "7: margin")[:2]] == ["aten.log", "aten.add"]
     page = visit("gpt2", fragment="q=h.1.mlp")
     assert [row.split("\t")[-1] for row in page.texts(OP_ROWS)[:2]] == ["culprit", "born here"]
+    in_attention = [".attn" in row[2] for row in search(page, "inf")]  # where the masks are, from step 0 on
+    assert in_attention == sorted(in_attention) and in_attention[-1] and not in_attention[0]
 
 
 def test_a_long_trace_keeps_what_the_page_points_to_and_no_later_step(visit):
