@@ -22,8 +22,9 @@ function withReadout({ picture, x }, lines) {
     readout.hidden = step === undefined;
     cursor.setAttribute("d", readout.hidden ? "M0,0" : `M${x(step)},${PLOT.lane}V${PLOT.bottom}`);
     const rows = lines.map(({ name, points }, at) => {
-      const point = points.find(([each]) => each === step);
-      return point && html("div", {}, swatch(at), `${name}: `, html("strong", {}, brief(point[1], 7)));
+      // The lines of a long run do not all keep the same steps.
+      const [own, value] = points.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a));
+      return html("div", {}, swatch(at), own === step ? `${name}: ` : `${name}, in step ${own}: `, html("strong", {}, brief(value, 7)));
     });
     readout.replaceChildren(html("div", {}, `step ${step}`, rows));
     const left = (100 * x(step)) / PLOT.width; // beside the cursor, on the side with more room

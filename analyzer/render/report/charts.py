@@ -49,10 +49,10 @@ def _block(title: str, steps: Sequence[int], lines: Sequence[Block]) -> list[Blo
 
 
 def _line(series: Series, steps: Sequence[int], most: int, budget: Budget) -> Block:
-    """A long run is cut into stretches, each drawn by its worst step, so that no spike or nan is lost."""
+    """A long run is cut into stretches, each drawn by its worst steps, so that no spike or nan is lost."""
     known = [(step, value) for step, value in zip(steps, series.numbers, strict=True) if value is not None]
     stride = math.ceil(len(known) / most) or 1
-    points = [max(known[start : start + stride], key=_severity) for start in range(0, len(known), stride)]
+    points = [point for start in range(0, len(known), stride) for point in _worst(known[start : start + stride])]
     thinned = "all but the worst step of each stretch in long charts; see `nananalyze timeline --json`"
     if stride > 1 and thinned not in budget.left_out:
         budget.left_out.append(thinned)
@@ -60,5 +60,8 @@ def _line(series: Series, steps: Sequence[int], most: int, budget: Budget) -> Bl
     return {"name": series.name, "points": points, "limit": limit}
 
 
-def _severity(point: tuple[int, float]) -> float:
-    return math.inf if math.isnan(point[1]) else abs(point[1])
+def _worst(stretch: Sequence[tuple[int, float]]) -> list[tuple[int, float]]:
+    """The first inf or nan, and the largest finite number, which often shows how it came about."""
+    finite = [point for point in stretch if math.isfinite(point[1])]
+    largest = sorted(finite, key=lambda point: -abs(point[1]))[:1]
+    return sorted(largest + [point for point in stretch if not math.isfinite(point[1])][:1])

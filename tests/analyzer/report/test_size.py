@@ -44,12 +44,12 @@ def test_a_small_trace_is_whole(traces):
 
 def test_a_thinned_chart_keeps_spikes_and_nans():
     numbers = [1.0] * 100_000
-    numbers[31_337], numbers[77_777] = 50.0, math.nan
+    numbers[31_337], numbers[77_776], numbers[77_777] = 50.0, 1e19, math.nan
     budget = Budget(1.0, rank=0)
     (block,) = chart("Loss", range(len(numbers)), {"Loss": numbers}, budget)
     points = dict(block["lines"][0]["points"])
     assert len(points) <= 600
-    assert points[31_337] == 50.0
+    assert (points[31_337], points[77_776]) == (50.0, 1e19)
     assert math.isnan(points[77_777])
     assert "worst step of each stretch" in budget.left_out[0]
 
@@ -60,3 +60,12 @@ def test_the_output_must_be_html_and_not_a_trace(traces, tmp_path):
     output = shutil.copy(traces / "clean.h5", tmp_path / "r.html")
     assert "is a trace" in programs.run("report", traces / "clean.h5", "-o", output).stderr
     assert output.read_bytes() == (traces / "clean.h5").read_bytes()
+
+
+def test_a_page_that_must_shrink_still_holds_every_op_that_it_names(traces):
+    with Run([traces / "bad.h5"]) as run:
+        finding = report(run)
+    whole, small = data_of(to_html(finding)[0]), data_of(to_html(finding, most_bytes=150_000)[0])
+    assert len(small["ops"]) < len(whole["ops"]) and len(small["graphs"]) < len(whole["graphs"])
+    named = set(re.findall(r'"op": "(\d+:\d+)"', json.dumps([small["sections"], small["graphs"]])))
+    assert len(named) > 10 and named <= {op["id"] for op in small["ops"]}
