@@ -22,6 +22,7 @@ _SHOWN = 8
 def to_json(found: Timeline) -> str:
     answer = {
         "rank": found.rank,
+        "world_size": found.world_size,
         "points": [asdict(point) for point in found.points],
         "activations": {series.name: series.numbers for series in found.activations},
         "gradients": {series.name: series.numbers for series in found.gradients},
@@ -42,6 +43,9 @@ def _extremes_json(extremes: Sequence[Extreme]) -> list[dict[str, Any]]:
 def to_lines(found: Timeline, show_all: bool = False) -> Iterator[Text]:
     limit = None if show_all else _SHOWN
     yield text(_headline(found), "bold")
+    if found.world_size > 1:
+        only = f"this is rank {found.rank} of {found.world_size} alone, and another may have gone bad"
+        yield labelled("note", f"{only}; --rank shows one, and `first-bad` reads all", "bold yellow")
     if found.points:
         yield from _plots(found)
         yield from _spikes(found.spikes, limit)

@@ -68,7 +68,7 @@ def _infinities(element: BadElement) -> Cause | None:
         return None
     if element.facts.multiplies and infinite and 0 in operands:
         zero = next(name for name, operand in element.numbers.items() if operand == 0)
-        remedy = "select with `masked_fill` or `torch.where` instead of multiplying"
+        remedy = "set the inf to 0 with `masked_fill` before multiplying; to apply a mask, fill in place of multiplying"
         return Cause("zero-times-inf", "0 * inf", remedy, zero=zero)
     if (element.facts.adds and infinite > 1) or _cancels_infs(element):
         remedy = "use a large finite number in place of the inf, or mask after this op"
@@ -90,7 +90,7 @@ def _cancels_infs(element: BadElement) -> bool:
 
 
 def fully_masked_row() -> Cause:
-    remedy = "leave at least one position of each row unmasked, or mask with `torch.finfo(dtype).min` instead of -inf"
+    remedy = "check that the mask is not inverted; in an empty row, leave one position unmasked and drop the result"
     return Cause("fully-masked-row", "every element of a row is masked with -inf", remedy)
 
 
@@ -144,13 +144,14 @@ def _spread_of_too_few(element: BadElement) -> Cause | None:
 
 
 def _ctc(element: BadElement) -> Cause | None:
-    frames, labels = element.op.arguments.get("input_lengths"), element.op.arguments.get("target_lengths")
-    if element.facts.kernel != "ctc" or not (isinstance(frames, list) and isinstance(labels, list)):
+    """A sum of finite log-probabilities is finite, so an infinite loss is a sum over no alignments."""
+    scores = element.values.get("log_probs")
+    if element.facts.kernel != "ctc" or element.kind == NAN or not (scores and scores.summary) or scores.kinds:
         return None
-    if any(length < needed for length, needed in zip(frames, labels, strict=False)):
-        remedy = "drop such samples, or pass `zero_infinity=True`"
-        return Cause("no-alignment", "a target is longer than its input, so it has no alignment", remedy)
-    return None
+    if scores.summary.peak * scores.shape[0] >= FLOAT_LIMITS[scores.dtype].max:
+        return None
+    explanation = "a target has no alignment: it needs a frame for each label, and one more for each repeat"
+    return Cause("no-alignment", explanation, "drop such samples, or pass `zero_infinity=True`")
 
 
 def _cast(element: BadElement) -> Cause | None:

@@ -11,6 +11,7 @@ from recorder.tracefile.schema import Kind
 
 _AT_A_POLE = ("zero-over-zero", "division-by-zero", "log-of-zero", "zero-times-inf", "inf-over-inf")
 _STEEP_NODES = ("Sqrt", "Pow", "Acos", "Asin", "Atan2", "Std", "Hypot", "Norm", "LinalgVectorNorm", "Cdist")
+_STEEP_AT_ONE = ("AcosBackward", "AsinBackward")
 _EIGEN_NODES = ("LinalgEig", "LinalgSvd")
 
 
@@ -34,6 +35,8 @@ def backward_cause(trace: Trace, op: Op, cause: Cause, *, is_from_mask: bool) ->
         return Cause("repeated-eigenvalues", f"the gradient of {name} divides by the gap between equal values", remedy)
     if node.startswith(_STEEP_NODES):
         remedy = f"keep the operand off that point: add an epsilon inside the {name}, or clamp before it"
+        if node.startswith(_STEEP_AT_ONE):
+            remedy = f"keep the operand of the {name} off -1 and 1 themselves: `clamp(-1 + 1e-6, 1 - 1e-6)`, in float32"
         return Cause("infinite-slope", f"{name} has an infinite slope here: {cause.explanation}", remedy, cause.zero)
     return cause
 

@@ -18,6 +18,7 @@ from recorder.rules import harm as rules
 from recorder.rules.standing import Origin
 from recorder.tracefile.schema import MarkFlag, OpFlag, Role
 
+UNNAMED_LEAF = "a leaf tensor"
 _ROLE_NAMES = {Role.ROOT: "loss", Role.RESULT: "loss"}
 
 
@@ -103,7 +104,7 @@ class Harms:
         if self._signature(role, mark.name, value) in self._excused:
             return None
         harm = Harm(
-            _ROLE_NAMES.get(role, role.name.lower()), mark.name or "a leaf tensor", step.number, self._trace.rank, value
+            _ROLE_NAMES.get(role, role.name.lower()), mark.name or UNNAMED_LEAF, step.number, self._trace.rank, value
         )
         if role is Role.GRADIENT and (self._was_mended(step, row) or self._was_scrubbed(step, value)):
             return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from analyzer.findings.first_bad.answer import Source
 from analyzer.findings.first_bad.backward import loss_is_finite
 from analyzer.findings.first_bad.flow import Carrier, Flow
-from analyzer.findings.first_bad.harms import Suspect
+from analyzer.findings.first_bad.harms import UNNAMED_LEAF, Suspect
 from analyzer.findings.first_bad.scan import INF, NAN
 from analyzer.words import counted, op_at
 from recorder.rules.harm import How
@@ -38,11 +38,15 @@ def onward_lines(flow: Flow, path: list[Carrier], cases: list[Case], source: Sou
     if path[0].kind & INF and (turn := next((carrier.op for carrier in path if carrier.kind == NAN), None)):
         lines.append(f"it turned into nan in {op_at(turn)}")
     if not is_the_source_itself(cases[0], path[0]):
-        is_whole = not any(carrier.is_last_kept for carrier in path)
+        onward = [*(carrier.order[0] for carrier in path[1:]), suspect.harm.step]
+        is_whole = not any(each.is_last_kept and step > each.order[0] for each, step in zip(path, onward, strict=True))
         lines.append(_reach(flow, cases, distance if is_whole else None, source))
         lines += (
             [] if is_whole else ["on the way it passed through steps that were not kept, which the path leaves out"]
         )
+    buffers = (case.suspect.harm for case in cases[1:] if case.suspect.role is Role.BUFFER)
+    if suspect.role is not Role.BUFFER and (buffer := next(buffers, None)):
+        lines.append(f"it also ruined the buffer `{buffer.name}`, which skipping a batch does not undo")
     endings = (case.suspect.harm.met for case in cases[1:] if case.suspect.harm.role == "exception")
     if suspect.harm.role != "exception" and (ending := next(endings, None)):
         lines.append(f"then {ending.text}" + (f", in step {ending.step}" if ending.step != suspect.harm.step else ""))
@@ -58,7 +62,7 @@ def _reach(flow: Flow, cases: list[Case], distance: int | None, source: Source) 
     harm = cases[0].suspect.harm
     targets = {
         "loss": "the loss",
-        "gradient": f"the gradient of `{harm.name}`",
+        "gradient": f"the gradient of {harm.name if harm.name == UNNAMED_LEAF else f'`{harm.name}`'}",
         "state": f"the optimizer's `{harm.name}`",
     }
     target = targets.get(harm.role, f"the {harm.role} `{harm.name}`")

@@ -49,6 +49,7 @@ def timeline(trace: Trace) -> Timeline:
         float16_overflow=ranges.float16_overflow(),
         float16_underflow=ranges.float16_underflow(),
         rank=trace.rank,
+        world_size=trace.world_size,
         ops=trace.op_count,
         gaps=tuple(gap for gap in trace.gaps if not (points and gap.endswith(NO_OPS))),
         spikes=find_spikes(trace, ordered),

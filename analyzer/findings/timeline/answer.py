@@ -80,6 +80,7 @@ class Timeline:
     gaps: tuple[str, ...]
     spikes: tuple[Spike, ...] = ()
     weights: tuple[Series, ...] = ()  # the largest magnitude, by parameter
+    world_size: int = 1
 
     def series_of(self, growth: Growth) -> Series:
         among = {"activation": self.activations, "weight": self.weights, "gradient": self.gradients}[growth.quantity]

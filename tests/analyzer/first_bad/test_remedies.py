@@ -26,7 +26,7 @@ SAYS = {
     "scripts/embeddings_come_out_nan": ["its mask selects nothing"],
     "scripts/lbfgs_closure": ["the parameter `spread`"],
     "scripts/moe_sigmoid_gates_underflow": ["logsigmoid"],
-    "scripts/rollout_no_legal_action": ["leave at least one position"],
+    "scripts/rollout_no_legal_action": ["not inverted", "leave one position"],
     "first_bad/spectral_norm_of_zero_init": ["weight.original` is all zeros, and has been from the start"],
     "first_bad/decay_exp_before_causal_mask": ["masked later, by `aten.tril`", "mask before the `exp`"],
     "first_bad/slerp_between_equal_poses": [SINGULAR],
@@ -37,7 +37,9 @@ SAYS = {
     "first_bad/high_lr_overflows_loss": ["training has made `weight` this large"],
     "first_bad/acos_cosine_above_one": ["clamp the operand to just inside"],
     "first_bad/gumbel_temperature_annealed_to_zero": ["inside `gumbel_softmax`, so change what you pass"],
-    "first_bad/centered_rmsprop_steady_gradient": ["so change what you pass"],
+    "scripts/ctc_dev_utterance_too_short": ["has no alignment"],
+    "first_bad/entropy_zero_times_inf": ["before multiplying"],
+    "first_bad/centered_rmsprop_steady_gradient": ["inside the optimizer, so change what you pass"],
     "first_bad/hf_llama_fp16_mlp_overflow": ["so change what you pass to it: run it in bfloat16"],
 }
 
@@ -137,6 +139,32 @@ def test_a_clamp_is_advised_only_for_rounding(number, says, tmp_path):
 def test_a_formula_gets_the_advice_for_its_kind(loss, says, tmp_path):
     x = torch.tensor([0.0, 1.0])
     assert_says(culprit_of(lambda: loss(x).sum(), tmp_path), [says])
+
+
+def test_the_slope_of_acos_needs_a_clamp_inside_its_ends(tmp_path):
+    x = torch.ones(2, requires_grad=True)
+    assert_says(culprit_of(lambda: x.clamp(-1, 1).acos().sum().backward(), tmp_path), ["clamp(-1 + 1e-6, 1 - 1e-6)"])
+
+
+def test_repeated_labels_leave_ctc_no_alignment(tmp_path):
+    scores, target = torch.randn(5, 1, 3).log_softmax(-1), torch.tensor([[1, 1, 2, 2]])
+    assert culprit_of(lambda: F.ctc_loss(scores, target, [5], [4]), tmp_path).cause == "no-alignment"
+
+
+def test_a_skipped_batch_that_ruins_batch_norm_says_so(tmp_path):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with recorder.Recorder(tmp_path / "run.h5", watch=True):
+        for step in range(8):
+            loss = model((torch.rand(4, 2) - float(step == 3)).log()).mean()
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+        with torch.no_grad():
+            print(model.eval()(torch.ones(1, 2)).item())
+
+    evidence = " | ".join(analyse(tmp_path / "run.h5").culprit.evidence)
+    assert "the buffer `0.running_" in evidence and "not kept" not in evidence
 
 
 class Policy(nn.Module):

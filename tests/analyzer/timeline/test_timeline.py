@@ -221,3 +221,11 @@ def test_a_bias_that_leaves_zero_has_not_grown_until_it_outgrows_the_weights(pat
     recorder.record(step, path, steps=10)
     growth = answer("timeline", path)["growth"]
     assert [(each["name"], each["step"]) for each in growth if each["quantity"] == "weight"] == [("0.bias", 7)]
+
+
+def test_one_rank_of_several_is_said_to_be_that(path, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    recorder.record(lambda: torch.ones(2).sum(), path)
+
+    assert "this is rank 0 of 2 alone" in run("timeline", path).stdout

@@ -17,7 +17,8 @@ def for_negative(birth: Birth) -> Advice:
     if name := parameters.name_of(birth.trace, trail.value):
         return Advice(f"nothing keeps the parameter `{name}` in this domain: learn its log, or take its `softplus`")
     if lineage.is_from_outside(birth.writers, trail):
-        evidence = f"the {number(found)} is in {lineage.describe(trail.value)}, which came from outside"
+        where = f"is in `{trail.value.name}`, which came" if trail.value.name else "came"
+        evidence = f"the {number(found)} {where} from outside the recording"
         return Advice("check the data: correct or drop such values. A clamp would hide them", evidence=(evidence,))
     if trail.maker is None:
         return Advice()

@@ -9,7 +9,7 @@ from analyzer.reading.model import Frame, Op
 from recorder.rules.facts import Cause
 
 _PLUMBING = re.compile(r"(^|\.)_\w*$|wrap|decorat|^inner$|<")
-_KEEP_INF_OUT = "keep inf out of its inputs and settings; a mask can hold `torch.finfo(dtype).min` instead"
+_KEEP_INF_OUT = "keep inf out of its inputs and settings, and check that no mask hides a whole row"
 _KEEP_IN_RANGE = "check that its inputs and settings are in the range that it expects"
 _WIDER = "run it in bfloat16 or float32, or scale its inputs down"
 _BY_CAUSE = {
@@ -34,7 +34,9 @@ def remedy_inside(writers: Writers, op: Op, cause: Cause) -> str | None:
         return None
     is_narrow = any(value.dtype == "float16" or value.dtype.startswith("float8") for value in op.outputs)
     what = _WIDER if cause.slug == "overflow" and is_narrow else _BY_CAUSE.get(cause.slug, _KEEP_IN_RANGE)
-    return f"this op is inside `{_called_name(frames)}`, so change what you pass to it: {what}"
+    is_update = op.phase == "optimizer" and any(frame.function.rpartition(".")[2] == "step" for frame in frames)
+    called = "the optimizer" if is_update else f"`{_called_name(frames)}`"  # AdamW's `step` is Adam's
+    return f"this op is inside {called}, so change what you pass to it: {what}"
 
 
 def _library_frames(op: Op) -> list[Frame]:
@@ -55,6 +57,6 @@ def _is_composed(writers: Writers, op: Op, frames: list[Frame]) -> bool:
 
 def _called_name(frames: list[Frame]) -> str:
     """The first that is no decorator's wrapper, and no plumbing of `nn.Module`."""
-    names = (re.sub(r"\.(__init__|forward|step)$", "", frame.function) for frame in frames)
+    names = (re.sub(r"\.(__init__|forward)$", "", frame.function) for frame in frames)
     public = (name for name in names if not _PLUMBING.search(name))
     return next(public, frames[-1].function)
