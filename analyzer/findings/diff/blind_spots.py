@@ -5,6 +5,7 @@ import numpy as np
 from analyzer.findings.diff.answer import Parting
 from analyzer.findings.diff.judge import Judge
 from analyzer.findings.diff.pairing import Pairing, PairKind
+from analyzer.findings.diff.scene import subject_of
 from analyzer.findings.diff.tolerance import GAIN, HALF, rounding
 from analyzer.reading.arrays import Array
 from analyzer.words import form
@@ -34,6 +35,10 @@ def of(judge: Judge) -> dict[str, str]:
         step = a.mark(int(judge.pairing.nodes[0][pair])).step
         why = "they have other shapes, and are normalised or too coarse to be added up; return tensors of one shape"
         gaps["result"] = f"the results of step {step} cannot be compared: {why}"
+    for pair in _in_other_orders(judge.pairing)[:1].tolist():
+        end = a.mark(int(judge.pairing.nodes[0][pair]))
+        why = "it is a transposed view, summarised in another order than in the other run; make it `.contiguous()`"
+        gaps["order"] = f"in step {end.step}, {subject_of(end)} cannot be compared: {why}"
     for step in _partly_written_results(judge.pairing)[:1].tolist():
         gaps["unwritten"] = f"the results of step {a.rows.numbers[step]} cannot be compared: they hold unwritten memory"
     for step in _unchecked_steps(judge.pairing)[:1].tolist():
@@ -50,6 +55,15 @@ def _blurred_results(pairing: Pairing) -> list[int]:
     is_blurred = (inputs.eps[links] >= HALF.eps) | a.values.bags(inputs.a[links]).is_normalised
     pairs: list[int] = inputs.pair[links[is_blurred]].tolist()
     return pairs
+
+
+def _in_other_orders(pairing: Pairing) -> Array:
+    """Marks that agree only as bags. No later op shows whether their elements lie in the same places."""
+    a, inputs = pairing.a, pairing.inputs
+    links = np.flatnonzero((pairing.kind[inputs.pair] == PairKind.MARK) & ~pairing.in_order)
+    links = links[(a.values.row[inputs.a[links]] >= 0) & (pairing.b.values.row[inputs.b[links]] >= 0)]
+    bags = a.values.bags(inputs.a[links])
+    return np.asarray(inputs.pair[links[(bags.low < bags.high) | (bags.finite < bags.numel)]])
 
 
 def _partly_written_results(pairing: Pairing) -> Array:

@@ -101,6 +101,16 @@ class Block:
         starts = self.write_starts[nodes]
         return np.where(self.write_starts[nodes + 1] > starts, self.writes[starts], -1)
 
+    def before_copy(self, value: int) -> int:
+        """The value that was copied to make this one, with the same bits in the same order; or -1."""
+        values, made = self.values, self.values.owner[value]
+        op = self.writer[made]
+        if op < 0 or self.computes[op] or values.frame[value] or not self.reads_of(op):
+            return -1
+        copied = self.reads_of(op)[0]
+        is_whole = values.numel[copied] == values.numel[made] and values.dtype[copied] == values.dtype[made]
+        return copied if is_whole and copied < made and values.row[copied] >= 0 else -1
+
     def reads_of(self, node: int) -> list[int]:
         values: list[int] = self.reads[self.read_starts[node] : self.read_starts[node + 1]].tolist()
         return values

@@ -115,10 +115,23 @@ class Pairing:
         left[is_end[pair]], right[is_end[pair]] = a.first_write(ours[is_end]), b.first_write(theirs[is_end])
         ops = np.flatnonzero((self.kind == PairKind.OP) & (counts == 2))
         self._swap_commuted(starts_of(counts)[ops[a.traits[ours[ops]] & int(Trait.COMMUTES) != 0]], left, right)
+        self._look_before_copies(np.flatnonzero(self.kind[pair] == PairKind.MARK), left, right)
         inputs = Side(self.blocks, counts, left, right)
         inputs.distance[((left < 0) != (right < 0)) & (inputs.scale > 0)] = np.inf  # a gradient that is None in one
         inputs.distance[inputs.starts[list(self.parts)]] = [parts.distance for parts in self.parts.values()]
         return inputs
+
+    def _look_before_copies(self, rows: Array, left: Array, right: Array) -> None:
+        """A transposed view cannot be held against a contiguous copy, but it can against the view that was copied."""
+        a, b = self.blocks
+        for row in rows[a.values.frame[left[rows]] != b.values.frame[right[rows]]].tolist():
+            for block, own, wanted in ((a, left, b.values.frame[right[row]]), (b, right, a.values.frame[left[row]])):
+                value = int(own[row])
+                while value >= 0 and block.values.frame[value] != wanted:
+                    value = block.before_copy(value)
+                if value >= 0:
+                    own[row] = value
+                    break
 
     def _swap_commuted(self, firsts: Array, left: Array, right: Array) -> None:
         def distance(rows: Array, other_rows: Array) -> Array:

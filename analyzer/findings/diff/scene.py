@@ -6,11 +6,17 @@ from analyzer.findings.diff import blame, elements
 from analyzer.findings.diff.answer import Change, Contrast, Parting, Reason
 from analyzer.findings.diff.judge import Judge, Suspect
 from analyzer.findings.diff.pairing import PairKind, Side
-from analyzer.reading.model import PhaseName
+from analyzer.reading.model import Mark, PhaseName
 from analyzer.words import op_at
 from recorder.tracefile.schema import Role
 
 TRANSPOSE_REMEDY = "look for a missing or an extra transpose, or a reshape in the place of one"
+
+
+def subject_of(mark: Mark) -> str:
+    if mark.role in (Role.ROOT, Role.RESULT):
+        return "the loss" if mark.role == Role.ROOT else "the step's result"
+    return f"the gradient of `{mark.name}`" if mark.role == Role.GRADIENT else f"`{mark.name}`"
 
 
 class Scene:
@@ -61,10 +67,7 @@ class Scene:
     def _subject(self, link: int) -> str:
         """What the two values are to their reader."""
         if self.is_mark:
-            mark = self.a.mark(self.nodes[0])
-            if mark.role in (Role.ROOT, Role.RESULT):
-                return "the loss" if mark.role == Role.ROOT else "the step's result"
-            return f"the gradient of `{mark.name}`" if mark.role == Role.GRADIENT else f"`{mark.name}`"
+            return subject_of(self.a.mark(self.nodes[0]))
         if self.pairing.kind[self.pair] == PairKind.END or self.ops[0] is None:
             return "the result"
         return f"input {link - self.pairing.inputs.starts[self.pair]} of {op_at(self.ops[0])}"

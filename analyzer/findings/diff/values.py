@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from analyzer.findings.diff.bags import Bags
-from analyzer.reading.arrays import Array, factorize, token
+from analyzer.findings.diff.order import axes, frame
+from analyzer.reading.arrays import Array, factorize, mapped, token
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Layout
 from analyzer.reading.rows import Rows
-from recorder.tracefile.schema import PROJECTIONS, ValueFlag
+from recorder.tracefile.schema import PROJECTIONS
 
 _ROWS_AT_ONCE = 1 << 16
 LEAST_DISTANCE = 1e-30  # stands for other bits that no statistic shows
@@ -42,6 +43,7 @@ class Values:
         own[owners] = np.arange(len(owners))
         self.row = np.where(own < 0, own[like], own)
         self.row[self.unwritten] = -1
+        self.owner = np.where(own < 0, like, np.arange(len(like))).astype(np.int32)  # of the summary
 
         summary = self._summary
         self._fingerprint, self._mean, self._rms = summary("fingerprint"), summary("mean"), summary("rms")
@@ -50,11 +52,18 @@ class Values:
         self._non_finite = np.where(nan | pos_inf | neg_inf, token(nan, pos_inf, neg_inf) | np.uint64(1), 0)
 
         self.dtype = self.by_layout(lambda layout: hash(layout.dtype))
-        self.geometry = self.by_layout(lambda layout: hash((_axes(layout), layout.device.partition(":")[0])))
+        self.geometry = self.by_layout(lambda layout: hash((axes(layout), layout.device.partition(":")[0])))
         # A transposed view borrows projections that go by its source's order. Equal frames mean the same order.
-        source = self.by_layout(lambda layout: 0 if _is_row_major(layout) else hash(_axes(layout)))[like]
-        reordered = (own < 0) & (self.flags & int(ValueFlag.REORDERED) != 0)
-        self.frame = np.where(reordered, token(self.geometry, source).astype(np.int32) | 1, 0).astype(np.int32)
+        self.frame = self._frames(np.flatnonzero((own < 0) & (like >= 0)), like)
+
+    def _frames(self, views: Array, like: Array) -> Array:
+        def of(pair: int) -> int:
+            view, base = divmod(pair, len(self.layouts))
+            return frame(self.layouts[view], self.layouts[base])
+
+        frames = np.zeros(len(like), np.int32)
+        frames[views] = mapped(self.layout[views].astype(np.int64) * len(self.layouts) + self.layout[like[views]], of)
+        return frames
 
     def _summary(self, name: str) -> Array:
         column = self._rows.column("summaries", name)
@@ -125,12 +134,3 @@ class Values:
         distance = np.maximum(moved, np.maximum(gap(self._rms, other._rms), gap(self._mean, other._mean)))
         comparable = (numel == other.numel[theirs]) & (self._non_finite[a] == other._non_finite[b])
         return np.where(comparable, distance.clip(max=2.0), np.inf)
-
-
-def _axes(layout: Layout) -> tuple[tuple[int, int], ...]:
-    return tuple((size, stride) for size, stride in zip(layout.shape, layout.strides or (), strict=False) if size > 1)
-
-
-def _is_row_major(layout: Layout) -> bool:
-    strides = [stride for _, stride in _axes(layout)]
-    return strides == sorted(strides, reverse=True)

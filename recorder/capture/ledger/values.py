@@ -109,6 +109,15 @@ class Values:
             return known
         return self._attach_and_compare(self._declare_found(storage, layout, offset, found, known), found, known)
 
+    def summarise_in_order(self, tensor: torch.Tensor) -> None:
+        """Gives a transposed view a summary of its own, where no later op would show the order of its elements."""
+        value = self.look(tensor)
+        if value.flags & _REORDERED:
+            plain, memory, _, layout, offset = self._locate(tensor)
+            if (found := self._measure(plain, memory, layout, offset)) is not None:
+                value.like, value.flags = value.index, value.flags & ~_REORDERED
+                self._attach(value, found)
+
     def as_found(self, stale: Value, found: Measurement) -> Value:
         """A value from outside, to stand in for one whose summary turned out to be stale."""
         storage = stale.storage()

@@ -80,6 +80,8 @@ class Marks:
     ) -> Value | None:
         value = None
         if tensor is not None:
+            if role is Role.ROOT:
+                self._values.summarise_in_order(tensor)
             value = self._values.look(tensor)
             if tensor.requires_grad:
                 flags |= _REQUIRES_GRAD if tensor.is_leaf else _REQUIRES_GRAD | _NOT_LEAF
@@ -137,6 +139,7 @@ class Marks:
             if count == _MAX_RESULT_PARTS:
                 break
             if isinstance(part, torch.Tensor):
+                self._values.summarise_in_order(part)
                 self.add(Role.RESULT, self._rows.strings.id_of(name), part)
                 if name != LOSS:
                     self._trails.read_out(How.RETURNED, part, name)
