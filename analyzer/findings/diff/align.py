@@ -1,14 +1,15 @@
 """Pairs the ops of two blocks. Views, copies and casts take no part, and pairs may cross, as reordered code does."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from analyzer.findings.diff.block import Block
 from analyzer.findings.diff.counterparts import Counterparts
 from analyzer.findings.diff.tolerance import rounding
-from analyzer.reading.arrays import Array, join_in_order, mapped, token
+from analyzer.reading.arrays import Array, join_in_order, mapped, spread, token
 from recorder.tracefile.schema import MarkFlag, Phase, Role
 
 _REACH = 12  # how many candidates are tried on each side of an op's expected place
@@ -68,11 +69,31 @@ class _Aligner:
         self._pair(ours[trusted], theirs[trusted])
         self._set_aside_rewrites()
         self._search(_Tokens.in_phase, lambda ours, theirs: self._inputs_agree(ours, theirs, np.all))
-        self._join(_Tokens.in_module)
+        self._guess(lambda: self._join(_Tokens.in_module))
         self._search(_Tokens.any_size, lambda ours, theirs: self._inputs_agree(ours, theirs, np.all))
-        self._search(_Tokens.in_phase, lambda ours, theirs: self._inputs_agree(ours, theirs, np.any))
-        self._join(_Tokens.in_phase)
+        self._guess(lambda: self._search(_Tokens.in_phase, partial(self._inputs_agree, combine=np.any)))
+        self._guess(lambda: self._join(_Tokens.in_phase))
         return self.partner
+
+    def _guess(self, pair_up: Callable[[], None]) -> None:
+        """Keeps only those of the new pairs that the dataflow allows: beside the earlier pairs, then beside all."""
+        known = self.partner.copy()
+        pair_up()
+        for others in (known, self.partner):
+            ours = np.flatnonzero(self.partner != known)
+            if not len(ours):
+                return
+            ours = ours[self._cross(ours, self.partner[ours], others)]
+            self.free[0][ours] = self.free[1][self.partner[ours]] = True
+            self.partner[ours] = -1
+
+    def _cross(self, ours: Array, theirs: Array, partner: Array) -> Array:
+        """Whether one op depends on something that the other run does only after its op, so that they are unrelated."""
+        paired, inverse = np.flatnonzero(partner >= 0), np.full(self.b.op_count, -1, np.int32)
+        inverse[partner[paired]] = paired
+        return np.asarray(
+            (_latest_before(self.a, partner, ours) > theirs) | (_latest_before(self.b, inverse, theirs) > ours)
+        )
 
     def _set_aside_rewrites(self) -> None:
         """What is left is paired by guessing. An op whose result the other run has in another form needs no partner."""
@@ -85,7 +106,9 @@ class _Aligner:
             made = block.first_write(ops)
             telling = (block.values.eps[made] > 0) & (block.values.numel[made] > 1)
             limit = rounding(block.path_eps[made[telling]], block.values.rms(made[telling]))
-            self.free[side][ops[telling][self.counterparts.exist(side, made[telling], limit)]] = False
+            ends = ops[telling][self.counterparts.exist(side, made[telling], limit)]
+            self.free[side][ends] = False
+            self.free[side][_only_feeding(block, ends, self.free[side])] = False
 
     def _pair(self, ours: Array, theirs: Array) -> None:
         available = self.free[0][ours] & self.free[1][theirs]
@@ -149,6 +172,33 @@ class _Aligner:
             right = self.b.reads[self.b.read_starts[theirs] + last.clip(max=place)]
             agree.append(self.a.values.distance(left, self.b.values, right) <= self._alike)
         return np.asarray(combine(agree, axis=0) & (last >= 0))
+
+
+def _only_feeding(block: Block, ends: Array, free: Array) -> Array:
+    """The free ops whose results lead, within their phase, nowhere but into `ends`: the inside of a rewrite."""
+    reader = spread(np.diff(block.read_starts)[: block.op_count])[0]
+    maker = block.writer[block.source[block.reads[: len(reader)]]]
+    counts = (maker >= 0) & free[maker] & block.computes[reader] & (block.phase[maker] == block.phase[reader])
+    readers = defaultdict(list)
+    for made, read in zip(maker[counts].tolist(), reader[counts].tolist(), strict=True):
+        readers[made].append(read)
+    inside = set(ends.tolist())
+    for op in sorted(readers, reverse=True):
+        if inside.issuperset(readers[op]):
+            inside.add(op)
+    return np.array(sorted(inside), int)
+
+
+def _latest_before(block: Block, partner: Array, ops: Array) -> Array:
+    """For each of these ops, the last partner of any op that it depends on, or -1."""
+    count = int(ops.max()) + 1
+    makers = block.writer[block.source[block.reads[: block.read_starts[count]]]].tolist()
+    starts, own = block.read_starts[: count + 1].tolist(), partner.tolist()
+    before, reached = [-1] * count, [-1] * (block.op_count + 1)  # the last entry answers for "no op"
+    for op in range(count):
+        before[op] = max((reached[maker] for maker in makers[starts[op] : starts[op + 1]]), default=-1)
+        reached[op] = max(before[op], own[op])
+    return np.asarray(np.array(before)[ops])
 
 
 def align_ops(a: Block, b: Block, counterparts: Counterparts, stored_otherwise: bool) -> Array:

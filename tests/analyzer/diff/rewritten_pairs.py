@@ -185,6 +185,50 @@ def micro_batches_with_no_optimizer(changed, bug):
     return model, call
 
 
+def gru_written_out(cell, x, h, mix):
+    a, b = (
+        F.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, -1),
+        F.linear(h, cell.weight_hh, cell.bias_hh).chunk(3, -1),
+    )
+    reset, update = torch.sigmoid(a[0] + b[0]), torch.sigmoid(a[1] + b[1])
+    return mix(torch.tanh(a[2] + reset * b[2]), h, update)
+
+
+def norm_written_out(norm, h, bug):
+    mean = h.mean(-1, keepdim=True)
+    variance = h.var(-1, keepdim=True, unbiased=bool(bug))  # somewhere: variance
+    return (h - mean) / torch.sqrt(variance + 1e-5) * norm.weight + norm.bias
+
+
+def cell_and_norm(changed, bug, order, mix=lambda new, old, share: (1 - share) * new + share * old):
+    """Only the fused cell and the written-out norm subtract tensors, and those two ops are unrelated."""
+    model = cell, norm, linear = nn.ModuleList([nn.GRUCell(16, 16), nn.LayerNorm(16), nn.Linear(16, 16)])
+    x, state = torch.randn(2, 4, 16)
+    written = [lambda h: gru_written_out(cell, h, state, mix), lambda h: norm_written_out(norm, h, bug), linear]
+    layers = written if changed else [lambda h: cell(h, state), norm, linear]
+    return model, lambda: layers[order[2]](layers[order[1]](layers[order[0]](x)))
+
+
+@rewrite("variance")
+def norm_after_a_cell(changed, bug):
+    return cell_and_norm(changed, bug, (0, 1, 2))
+
+
+@rewrite("variance")
+def norm_after_a_cell_that_ends_in_another_op(changed, bug):
+    return cell_and_norm(changed, bug, (0, 1, 2), torch.lerp)
+
+
+@rewrite("variance")
+def norm_before_a_cell(changed, bug):
+    return cell_and_norm(changed, bug, (1, 2, 0))
+
+
+@rewrite("variance")
+def norm_right_before_a_cell(changed, bug):
+    return cell_and_norm(changed, bug, (2, 1, 0))
+
+
 @rewrite("activation")
 def time_major(changed, bug):
     model, x = nn.ModuleList(nn.Linear(16, 16) for _ in range(3)), torch.randn(3, 5, 16)
