@@ -75,7 +75,7 @@ class BadElement:
 def bad_element_of(step: Step, carrier: Carrier) -> BadElement:
     op, output = carrier.op, carrier.output
     assert op is not None and output is not None
-    names = {place: argument_name(op, place) for place in read_places(op, output)}
+    names = {place: argument_name(op, place) or f"input {place}" for place in read_places(op, output)}
     values = {name: op.inputs[place] for place, name in names.items()}
     witness = None if carrier.kind == LARGE else _choose_witness(step, carrier, op, output)
     operands = witness["operands"] if witness else []

@@ -124,14 +124,15 @@ def _are_twins(root: Module, other: Module) -> bool:
     if other is root or not (_has_contents(root) and is_built(other)):
         return False
     kinds = [[type(part) for path, part in named_parts(each) if not path][-1] for each in (root, other)]
+    if kinds[0] is not kinds[1] or any(part is other for part in _parts(root)):
+        return False
     is_torchs = kinds[0].__module__.startswith("torch.nn.")  # two `Sequential`s need have nothing in common
-    is_alike = not is_torchs or _outline(root) == _outline(other)
-    return kinds[0] is kinds[1] and is_alike and not any(part is other for part in _parts(root))
+    return not is_torchs or _outline(root) == _outline(other)
 
 
-def _outline(module: Module) -> list[tuple[str, torch.Size]]:
+def _outline(module: Module) -> list[tuple[str, int]]:
     with Unobserved():
-        return [(name, tensor.shape) for _, name, tensor in named_tensors(module, "")]
+        return [(name, tensor.numel()) for _, name, tensor in named_tensors(module, "")]
 
 
 def _is_being_trained(root: Module) -> bool:
