@@ -136,8 +136,8 @@ class HarmDetector(Listener):
             return ""
         if not rules.result_may_be_loss(name, ran_backward=self._marks.has_root):
             return ""
-        if suspect.strands and all(standing.origin is Origin.SCALED for _, standing in suspect.strands):
-            return ""  # such as the norm of gradients that a scaler skips
+        if {standing.origin for _, standing in suspect.strands} - {Origin.UNWRITTEN} == {Origin.SCALED}:
+            return ""  # such as the norm of gradients that a scaler skips, which may have been padded
         kind = _unwanted(suspect, counts).kind
         return kind or (self._large(suspect.peak) if name == rules.LOSS and suspect.numel == 1 else "")
 

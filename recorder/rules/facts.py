@@ -49,6 +49,8 @@ class Facts(NamedTuple):
     activations: int | None = None  # how many of its results count as such, if not all
     collective: bool = False
     role: Literal["send", "receive", "batch", "reduce", "broadcast", "wait", None] = None  # among ranks
+    shares: Literal["whole", "gathered", "scattered", None] = None  # how equal parts, one for each rank, are laid out
+    combines: bool = False  # the elements of several ranks into one
     replayable: bool = False
     looks_up: bool = False  # its floats become addresses, and its kernel may crash on one that is rounded otherwise
 

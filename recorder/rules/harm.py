@@ -1,5 +1,6 @@
 """The one definition of harm. docs/first-bad.md puts it into words."""
 
+from collections.abc import Set
 from enum import Enum
 from typing import NamedTuple
 
@@ -107,13 +108,21 @@ def harm_in(meeting: Meeting, standing: Standing) -> str | None:
     if standing.is_intended:
         return None
     if how in CHOICES:
-        return "output" if standing.in_model or origin is Origin.FAULT else None
+        return "output" if standing.in_model or standing.is_fault else None
     if not standing.in_model or origin is Origin.STATISTIC:
         return None
     if meeting.is_gradient:
         return None if meeting.was_absorbed else "gradient"
     is_handled = how in (*CHECKS, How.LEFT) and (meeting.was_absorbed or meeting.graph is Graph.TRAINED)
     return None if is_handled else "output"
+
+
+def is_doubtful(origins: Set[Origin], beside: Set[Origin]) -> bool:
+    """Whether harm rests on unwritten memory alone, while what lies `beside` it would explain the value too.
+
+    Padding from `empty` is cut off again, which is not seen by following whole tensors.
+    """
+    return origins == {Origin.UNWRITTEN} and bool(beside - origins)
 
 
 def is_noticed(meeting: Meeting, standing: Standing) -> bool:
@@ -128,5 +137,5 @@ def is_noticed(meeting: Meeting, standing: Standing) -> bool:
 def _is_untrained_loss(meeting: Meeting, standing: Standing) -> bool:
     if not meeting.is_single or meeting.is_gradient or meeting.graph is Graph.TRAINED:
         return False
-    is_fault = standing.origin is Origin.FAULT or meeting.how is How.TESTED
+    is_fault = standing.is_fault or meeting.how is How.TESTED
     return standing.in_loss or (meeting.graph is Graph.DROPPED and standing.in_model and is_fault)

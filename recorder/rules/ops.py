@@ -300,6 +300,10 @@ _op("c10d.recv c10d.recv_any_source _c10d_functional.irecv", role="receive")
 _op("_c10d_functional.batch_p2p_ops", role="batch")
 _op("c10d.allreduce c10d.allreduce_coalesced c10d.reduce", role="reduce")  # in place, which their schemas omit
 _op("c10d.broadcast _c10d_functional.broadcast", role="broadcast")
+_op("*c10d*.*all*reduce* c10d.reduce *c10d*.broadcast c10d.recv* _c10d_functional.irecv", shares="whole")
+_op("*c10d*.*reduce*", "combines")
+_op("*c10d*.*gather*", shares="gathered")
+_op("*c10d*.*scatter*", shares="scattered")
 _op("_c10d_functional.wait_tensor c10d_functional.wait_tensor", "is_view", role="wait")
 _op("_c10d_functional.wrap_tensor_autograd", "is_view")
 

@@ -14,6 +14,7 @@ class Origin(str, Enum):
     INPUT = "input"  # from outside, and computed with
     STATISTIC = "statistic"  # a figure about nothing, such as the IoU of an absent class
     SCALED = "scaled"  # born among gradients that a scaler has multiplied
+    UNWRITTEN = "unwritten"  # left in memory from `empty`
     FAULT = "fault"
 
 
@@ -27,6 +28,10 @@ class Standing(NamedTuple):
     def is_intended(self) -> bool:
         """Whether the blame for what comes of it lies with a later op."""
         return self.origin is Origin.EXPECTED or (not self.is_nan and self.origin in (Origin.LITERAL, Origin.EXACT))
+
+    @property
+    def is_fault(self) -> bool:
+        return self.origin in (Origin.FAULT, Origin.UNWRITTEN)
 
 
 class Act(NamedTuple):

@@ -31,6 +31,7 @@ for batch in batches(9, bad_forward=[7]):
 def test_one_ranks_nan_is_found_after_skipped_overflows(way, stage, tmp_path):
     def program(rank):
         os.environ["LOCAL_RANK"] = str(rank)
+        torch.use_deterministic_algorithms(True)  # so that the padding of stage 3 holds nan
         data, training, plain = batches(9, bad_forward=[7] * (rank == 1)), Training(stage), Training(stage)
         run(way, training.step, training.state, data, "run.h5")
         for batch in data:
@@ -42,7 +43,27 @@ def test_one_ranks_nan_is_found_after_skipped_overflows(way, stage, tmp_path):
     answer = analyse(tmp_path / "run.h5")
     assert all(are_undisturbed) and not any(warnings)
     assert (answer.verdict, answer.harm.step, answer.harm.rank) == ("bad", 7, 1)
+    assert answer.others == ()
     assert (way, stage) == ("taped", 3) or blamed(answer) == (7, "forward", FORWARD_FAULT)
+
+
+@needs_ranks
+@in_every_way
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_an_overflow_on_one_rank_alone_is_healthy(way, stage, tmp_path, capfd):
+    def program(rank):
+        os.environ["LOCAL_RANK"] = str(rank)
+        torch.use_deterministic_algorithms(True)
+        training = Training(stage, scale_power=8)
+        run(way, training.step, training.state, batches(5, huge=[2] * (rank == 1)), "run.h5")
+        return training.engine.skipped_steps
+
+    skips, warnings = on_ranks(tmp_path, program)
+
+    answer = analyse(tmp_path / "run.h5")
+    assert skips == (1, 1, 1) and not any(warnings)
+    assert (answer.verdict, answer.gaps) == ("clean", ())
+    assert "went bad" not in capfd.readouterr().err
 
 
 @needs_ranks

@@ -12,7 +12,7 @@ from analyzer.findings.first_bad.scan import INF, LARGE, NAN, NEG_INF
 from analyzer.reading.dtypes import FLOAT_LIMITS
 from analyzer.reading.model import Op, Value
 from recorder.rules import standing
-from recorder.rules.harm import may_hold
+from recorder.rules.harm import is_doubtful, may_hold
 from recorder.rules.masks import SMALLEST_MASK, adds_masks
 from recorder.rules.ops import facts_of
 from recorder.rules.standing import Standing
@@ -20,6 +20,8 @@ from recorder.tracefile.schema import Role
 
 _NOBODY: frozenset[Carrier] = frozenset()
 _MAX_BLAMED = 64  # for one carrier: the earliest ones
+_DATA = (standing.Origin.LITERAL, standing.Origin.LOADED, standing.Origin.INPUT)
+_UNCOMPUTED = (Origin.LITERAL, Origin.OUTSIDE)  # as a placeholder or a missing label is
 
 
 class Blame:
@@ -30,15 +32,15 @@ class Blame:
 
     def for_harm(self, suspect: Suspect, ends: list[Carrier]) -> set[Carrier]:
         """The culprits of a harm whose value `ends` wrote; none if what it holds was intended."""
-        blamed = {culprit for end in ends for culprit in self._behind(end)}
+        blamed = self._behind_all(ends)
         if suspect.role is not None and suspect.is_kept and (value := suspect.harm.value):
             pasts = {culprit: _standing(self._flow, culprit, value, ends) for culprit in blamed}
             role, is_trained = suspect.role, suspect.is_trained
             return {culprit for culprit, past in pasts.items() if not may_hold(role, past, is_trained=is_trained)}
         if suspect.role is None:
-            blamed = _of_origins(blamed, suspect.origins)
-            if suspect.harm.role == "output" or (suspect.harm.value and suspect.harm.value.layout.numel > 1):
-                return blamed
+            is_single = suspect.harm.value is None or suspect.harm.value.layout.numel <= 1
+            if blamed or suspect.harm.role == "output" or not is_single:
+                return self._of_meeting(blamed, suspect, ends)
         if blamed or not ends:
             return blamed
         # Only intended values reached it, so the fault lies with the op that summed them in.
@@ -52,12 +54,36 @@ class Blame:
 
     def sources_of(self, ends: list[Carrier]) -> list[Carrier]:
         """Where what `ends` wrote began, intended or not."""
-        blamed = {culprit for end in ends for culprit in self._behind(end)}
+        blamed = self._behind_all(ends)
         return sorted(blamed or (each for each in _towards_harm(ends) if each.origin), key=lambda each: each.order)
 
     def forget(self) -> None:
         """Call when the flow has grown."""
         self._blamed.clear()
+
+    def _behind_all(self, ends: list[Carrier]) -> set[Carrier]:
+        """Memory from `empty` may be padding that was cut off, so it gives way to a source before its first reader."""
+        blamed = {culprit for end in ends for culprit in self._behind(end)}
+        first = min((each.order for each in blamed if each.origin is not Origin.UNWRITTEN), default=None)
+        later = {each for each in blamed if each.origin is Origin.UNWRITTEN and first and first < each.order}
+        return blamed - later | _surely_reaching(later, ends)
+
+    def _of_meeting(self, blamed: set[Carrier], suspect: Suspect, ends: list[Carrier]) -> set[Carrier]:
+        """Leaves out what only lies beside that which made a meeting harm."""
+        origins, beside = suspect.origins, suspect.beside
+        if is_doubtful(origins, beside):
+            unwritten = {each for each in blamed if each.origin is Origin.UNWRITTEN}
+            is_alone = all(each.origin in (None, Origin.UNWRITTEN) for each in _towards_harm(ends))
+            return unwritten if is_alone else _surely_reaching(unwritten, ends)
+        if not origins.isdisjoint(_DATA) or all(each.origin in _UNCOMPUTED for each in blamed):
+            found = blamed
+        else:
+            found = {each for each in blamed if each.origin not in _UNCOMPUTED}
+        # The recorder does not know where another rank's inf was born, nor what was cut off.
+        is_own_fault = standing.Origin.FAULT in origins and standing.Origin.SCALED not in beside
+        if is_own_fault or suspect.harm.role == "exception":
+            return found
+        return {each for each in found if not (each.origin is Origin.COMPUTED and _is_scaled(self._flow, each))}
 
     def _behind(self, end: Carrier) -> frozenset[Carrier]:
         pending, opened = [end], set()
@@ -145,8 +171,11 @@ def _standing(flow: Flow, culprit: Carrier, kept: Value, ends: list[Carrier]) ->
         return Standing(standing.Origin.EXACT, is_nan=False)
     if _is_exact_negative(culprit) and not kept.kinds & NAN:  # `Blame` has found that it serves as no mask
         return Standing(standing.Origin.EXACT, is_nan=False, in_model=True)
-    is_scaled = culprit.op is not None and culprit.op.phase != "forward" and scales_loss(flow.step_of(culprit.op))
-    return Standing(standing.Origin.SCALED if is_scaled else standing.Origin.FAULT, is_nan)
+    return Standing(standing.Origin.SCALED if _is_scaled(flow, culprit) else standing.Origin.FAULT, is_nan)
+
+
+def _is_scaled(flow: Flow, culprit: Carrier) -> bool:
+    return culprit.op is not None and culprit.op.phase != "forward" and scales_loss(flow.step_of(culprit.op))
 
 
 def _python_number(flow: Flow, culprit: Carrier, is_nan: bool) -> Standing:
@@ -170,11 +199,9 @@ def _only_copies(path: list[Carrier]) -> bool:
     return all(each.op and each.op.operator.facts.copies for each in path if each.output is not None)
 
 
-def _of_origins(blamed: set[Carrier], origins: frozenset[standing.Origin]) -> set[Carrier]:
-    """Leaves out a placeholder or a missing label that lies beside what made a meeting harm."""
-    is_data = not origins.isdisjoint({standing.Origin.LITERAL, standing.Origin.LOADED, standing.Origin.INPUT})
-    computed = {each for each in blamed if each.origin not in (Origin.LITERAL, Origin.OUTSIDE)}
-    return blamed if is_data or not computed else computed
+def _surely_reaching(sources: set[Carrier], ends: list[Carrier]) -> set[Carrier]:
+    """Those whose way to the ends is known element by element."""
+    return sources & _towards_harm(ends, only_sure=True).keys() if sources else sources
 
 
 def _reduces(carrier: Carrier) -> bool:
@@ -187,13 +214,13 @@ def _reduces(carrier: Carrier) -> bool:
     return shrinks or op.operator.facts.mixes_in
 
 
-def _towards_harm(ends: list[Carrier]) -> dict[Carrier, Carrier | None]:
+def _towards_harm(ends: list[Carrier], *, only_sure: bool = False) -> dict[Carrier, Carrier | None]:
     """Every carrier behind the ends, with the next one on its shortest way to them."""
     following: dict[Carrier, Carrier | None] = dict.fromkeys(ends)
     pending = deque(ends)
     while pending:
         carrier = pending.popleft()
-        for each in carrier.upstream:
+        for each in () if only_sure and carrier.is_vague else carrier.upstream:
             if each not in following:
                 following[each] = carrier
                 pending.append(each)

@@ -1,10 +1,12 @@
 """Walks back from a bad value to where it began, and keeps the graph of what it passed."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import reduce
 from itertools import count
+from operator import or_
 
 import numpy as np
 
@@ -13,8 +15,8 @@ from analyzer.dataflow.regions import Mask, both, is_empty
 from analyzer.dataflow.writers import Write, Writers
 from analyzer.findings.first_bad import numbers
 from analyzer.findings.first_bad.backward import recomputed_from
-from analyzer.findings.first_bad.collectives import Collectives
-from analyzer.findings.first_bad.masks import positions, read_places
+from analyzer.findings.first_bad.collectives import Collectives, sent_for
+from analyzer.findings.first_bad.masks import is_uniform, positions, read_places
 from analyzer.findings.first_bad.meetings import births_behind, value_at
 from analyzer.findings.first_bad.repeats import Explanations
 from analyzer.findings.first_bad.scan import INF, LARGE, NAN, each_kind, kinds_of
@@ -49,6 +51,7 @@ class Carrier:
     missing_ranks: tuple[int, ...] = ()
     came_back: bool = False  # from a tensor, by way of Python or NumPy
     is_last_kept: bool = False  # the way goes on through steps that the trace lacks
+    is_vague: bool = False  # whole operands were followed, so some of what is upstream may not reach the harm
     upstream: dict["Carrier", None] = field(default_factory=dict)  # an ordered set
 
     @property
@@ -198,13 +201,15 @@ class Flow:
         op, output, kind = carrier.op, carrier.output, carrier.kind
         assert op is not None and output is not None
         if "collective" in op.operator.traits and op.operator.facts.role != "wait":
-            self._explore_collective(carrier, op)
+            self._explore_collective(carrier, op, output)
             return
         if not _is_float(carrier.value) and _moves_bytes(op):
             self._explore_bytes(carrier, Write(op, output))
             return
         explanation, scalars = self._explanations.of(self.step_of(op), op, output, kind, carrier.mask)
         for place, operand_kind, elements in explanation.followed:
+            if elements is None and ("moves" in op.operator.traits or not is_uniform(op.inputs[place], operand_kind)):
+                carrier.is_vague = True
             carrier.upstream.update(dict.fromkeys(self._behind(op.rank, op.inputs[place], operand_kind, elements, op)))
         scalars &= LARGE if kind == LARGE else INF if kind & INF else INF | NAN
         came_back = bool(scalars) and any(self._follow_number(carrier, op, each) for each in each_kind(scalars))
@@ -216,6 +221,7 @@ class Flow:
 
     def _explore_bytes(self, carrier: Carrier, write: Write) -> None:
         """Summaries of bytes show no inf or nan, so they are followed until they are floats again."""
+        carrier.is_vague = True
         for earlier in self._byte_sources(write):
             if earlier.value.kinds & carrier.kind or (not _is_float(earlier.value) and self._was_float(earlier)):
                 carrier.upstream[self._carrier(earlier, carrier.kind, None)] = None
@@ -234,16 +240,44 @@ class Flow:
             carrier.upstream.update(dict.fromkeys(self._behind(op.rank, source, held, None, None)))
         return True
 
-    def _explore_collective(self, carrier: Carrier, op: Op) -> None:
-        counterparts, missing = self._collectives.counterparts(op)
-        given = [(each, each.inputs[place]) for each in counterparts for place in read_places(each)]
-        for able in (carrier.kind, INF if carrier.kind == NAN else 0, LARGE):
-            for each, value in given:
-                for kind in each_kind(kinds_of(value, self.above) & able):
-                    carrier.upstream.update(dict.fromkeys(self._behind(each.rank, value, kind, None, each)))
-            if carrier.upstream:
-                return
-        carrier.origin, carrier.missing_ranks = Origin.LOST if missing else Origin.COMPUTED, tuple(missing)
+    def _explore_collective(self, carrier: Carrier, op: Op, output: int) -> None:
+        counterparts, wanted = self._collectives.counterparts(op), carrier.mask
+        if wanted is None and carrier.value.layout.numel == 1:
+            wanted = np.ones(carrier.value.shape, bool)
+        senders = [each for each in counterparts.values() if each]
+        routes = [sent_for(op, output, wanted, each, list(counterparts)) for each in senders]
+        missing = tuple(rank for rank, each in counterparts.items() if each is None)
+        kinds = [carrier.kind, INF if carrier.kind == NAN else 0, LARGE]
+        is_routed = None not in routes
+        if is_routed and self._follow_senders(carrier, kinds, senders, routes):
+            return
+        if carrier.kind == NAN and _infs_may_cancel(senders):
+            kinds[0] |= INF
+        # The result itself is not measured, so the wanted elements may include good ones.
+        if not (is_routed and missing) and self._follow_senders(carrier, kinds, senders, [None] * len(senders)):
+            carrier.is_vague = True
+        else:
+            carrier.origin, carrier.missing_ranks = Origin.LOST if missing else Origin.COMPUTED, missing
+
+    def _follow_senders(
+        self, carrier: Carrier, kinds: list[int], senders: list[Op], routes: Sequence[dict[int, Mask] | None]
+    ) -> bool:
+        """Follows the first of the `kinds` that any of them has sent."""
+        for able in kinds:
+            found: list[Carrier] = []
+            for sender, route in zip(senders, routes, strict=True):
+                for place, elements in (dict.fromkeys(read_places(sender)) if route is None else route).items():
+                    for kind in each_kind(kinds_of(sender.inputs[place], self.above) & able):
+                        found += self._behind(sender.rank, sender.inputs[place], kind, elements, sender)
+            if found:
+                carrier.upstream.update(dict.fromkeys(found))
+                return True
+        return False
+
+
+def _infs_may_cancel(senders: list[Op]) -> bool:
+    sent = (op.inputs[place].kinds for op in senders if op.operator.facts.combines for place in read_places(op))
+    return reduce(or_, sent, 0) & INF == INF
 
 
 def _turns_into_nan(carrier: Carrier) -> bool:

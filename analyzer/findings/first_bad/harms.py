@@ -31,6 +31,7 @@ class Suspect:
     in_skipped_step: bool = False  # a loss or result, which may be computed from scaled gradients
     is_trained: bool = True
     origins: frozenset[Origin] = frozenset()  # of what made a meeting harm
+    beside: frozenset[Origin] = frozenset()  # of the rest of what the value may hold
 
     @property
     def is_kept(self) -> bool:
@@ -78,7 +79,7 @@ class Harms:
             else:
                 name = "loss" if each.role == "loss" else each.name or each.meeting.how
                 harm = Harm(each.role, name, step.number, self._trace.rank, each.value, each.meeting)
-                yield Suspect(harm, None, each.position, origins=each.origins)
+                yield Suspect(harm, None, each.position, origins=each.origins, beside=each.beside)
 
     def _is_loss(self, step: Step, result: Suspect, met: list[Suspect]) -> bool:
         """Format 1 does not say whether reading a result is harm, so there each may be."""

@@ -23,6 +23,7 @@ class Encounter:
     value: Value | None
     role: str | None  # of the harm; None if it was only noticed
     origins: frozenset[Origin]  # of what makes it so, since the value may hold masks and placeholders too
+    beside: frozenset[Origin]  # of those others
 
 
 def encounters(trace: Trace, step: Step) -> Iterator[Encounter]:
@@ -38,7 +39,8 @@ def encounters(trace: Trace, step: Step) -> Iterator[Encounter]:
             meeting = Meeting(met.how.value, how_met(met.how, facts["name"], place(location)), step.number, location)
             places = (facts, *(strand["birth"] for strand in facts["strands"]))
             value = next(filter(None, (value_at(trace, each) for each in places)), None)
-            yield Encounter(meeting, facts["name"], note.op, value, role, frozenset(each.origin for each in standings))
+            origins, beside = frozenset(each.origin for each in standings), map(Origin, facts.get("beside", ()))
+            yield Encounter(meeting, facts["name"], note.op, value, role, origins, frozenset(beside))
 
 
 def _standing(strand: dict[str, Any]) -> Standing:

@@ -1,8 +1,9 @@
 """Works out where the infs and nans in an op's result come from: its operands', or a new birth."""
 
 from dataclasses import replace
+from weakref import WeakSet
 
-from recorder.capture.ledger.storages import Value
+from recorder.capture.ledger.storages import Storage, Value
 from recorder.capture.trails.births import Birth, Pins, Strand
 from recorder.capture.trails.passages import Passage
 from recorder.capture.trails.trained import Trained
@@ -23,9 +24,15 @@ class Ancestry:
         self._pins = pins
         self._trained = trained
         self.last_item: tuple[Strand, ...] = ()  # what `.item()` last took out, which may come back as a number
+        self._scaled_arrivals: WeakSet[Storage] = WeakSet()
+
+    def note_arrival(self, passage: Passage) -> None:
+        """For a collective. An overflow on one rank reaches all, and their scalers all skip the update."""
+        for storage in filter(None, passage.targets):
+            (self._scaled_arrivals.add if passage.setting.is_scaled else self._scaled_arrivals.discard)(storage)
 
     def of_stranger(self, value: Value, reader: Passage | None, *, is_nan: bool) -> Strand:
-        """For an inf or a nan that no op was seen to make."""
+        """For an inf or a nan that no op of this rank was seen to make."""
         found = standing.from_outside(is_nan=is_nan, is_negative=not value.kinds & Kind.POS_INF)
         lifter = reader if reader is not None and reader.operator.lifts else None
         if lifter and lifter.setting.is_expected:
@@ -34,8 +41,10 @@ class Ancestry:
             if came_back := self._came_back(lifter, is_nan):
                 return came_back[0]
             found = standing.from_python(is_nan=is_nan, is_constant=lifter.spells(is_nan=is_nan), is_padding=False)
+        elif not value.flags & ValueFlag.OUTSIDE and value.storage() in self._scaled_arrivals:
+            found = Standing(Origin.SCALED, is_nan)
         elif not value.flags & (ValueFlag.OUTSIDE | ValueFlag.PENDING):
-            found = Standing(Origin.FAULT, is_nan)  # left in memory from `empty`
+            found = Standing(Origin.UNWRITTEN, is_nan)
         return Strand(self._birth(reader, value, is_nan), found)
 
     def of_result(self, passage: Passage, output: int, held: dict[int, tuple[Strand, ...]]) -> list[Strand]:

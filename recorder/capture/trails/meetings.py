@@ -48,7 +48,7 @@ class Met(NamedTuple):
     """A meeting of a kind that the run has not had before."""
 
     sighting: Sighting
-    role: str | None  # of the harm; None for what is only noticed
+    role: str | None  # of the harm; None for what is only noticed, or in doubt
     strands: list[Strand]
 
 
@@ -186,17 +186,19 @@ class Meetings:
         roles = [harm.harm_in(meeting, standing) for _, standing in strands]
         role = next(filter(None, roles), None)
         if role:
-            self.harm_count += 1
             strands = [strand for strand, own in zip(strands, roles, strict=True) if own]
         else:
             strands = [strand for strand in strands if harm.is_noticed(meeting, strand.standing)]
-        line = self._sources.line_of(sighting.stack)
-        keys = {(meeting.how, line, role, birth.pin.site) for birth, _ in strands}
+        subject, line = sighting.subject, self._sources.line_of(sighting.stack)
+        origins, kinds = {each.origin for _, each in strands}, {each.is_nan for _, each in strands}
+        beside = {each.origin for _, each in subject.strands if each.is_nan in kinds} - origins
+        sure_role = None if harm.is_doubtful(origins, beside) else role
+        self.harm_count += sure_role is not None
+        keys = {(meeting.how, line, role, sure_role, birth.pin.site) for birth, _ in strands}
         has_room = len(self._noted) < (2 * _MAX_NOTED if role else _MAX_NOTED)
         if keys <= self._noted or not has_room or not self._rows.is_kept:
             return
         self._noted |= keys
-        subject = sighting.subject
         facts = {
             **meeting._asdict(),
             "name": sighting.name,
@@ -204,6 +206,7 @@ class Meetings:
             "step": subject.part.step,
             "value": None if subject.part.is_dropped else subject.value,
             "strands": [{**standing._asdict(), "birth": birth.describe()} for birth, standing in strands],
+            "beside": sorted(beside),
         }
         self._rows.add_note("meeting", sighting.position, facts)
-        self._new.append(Met(sighting, role, strands))
+        self._new.append(Met(sighting, sure_role, strands))

@@ -25,6 +25,7 @@ from recorder.capture.trails.trained import Trained
 from recorder.loop.loop import Loop
 from recorder.rules.harm import How, could_cause_exception
 from recorder.rules.masks import may_be_mask
+from recorder.rules.standing import Origin
 from recorder.tracefile.schema import OperandFlag, OpFlag, Phase, ValueFlag
 
 _READ = int(OperandFlag.READ)
@@ -65,7 +66,7 @@ class Trails:
 
     def concerns(self, call: Call) -> bool:
         """For every op: notes which results depend on weights, and says whether an operand needs `follow`."""
-        latest, is_concerned = 0, self._meetings.is_alert or self._backlog.is_pending
+        latest, is_concerned = 0, self._meetings.is_alert or self._backlog.is_pending or call.operator.is_collective
         for tensor, value, access in zip(call.tensors, call.inputs, call.form.access, strict=True):
             if (storage := value.storage()) is None:
                 continue
@@ -132,7 +133,8 @@ class Trails:
         trail = storage.trail if storage and isinstance(storage.trail, Trail) else Trail(())
         held = kinds_in(value)
         strands = [strand for strand in trail.strands if strand.standing.is_nan in held]
-        known = {strand.standing.is_nan for strand in strands}
+        has_arrived = value.flags & ValueFlag.PENDING  # this rank's padding does not account for what others sent
+        known = {past.is_nan for _, past in strands if not (has_arrived and past.origin is Origin.UNWRITTEN)}
         if new := [self._ancestry.of_stranger(value, reader, is_nan=is_nan) for is_nan in held if is_nan not in known]:
             strands += new
             if storage:
@@ -145,8 +147,9 @@ class Trails:
     def _setting(self, call: Call) -> Setting:
         in_backward = self._loop.backward_depth > 0
         is_scaling = call.site.flags & OpFlag.SCALES_LOSS != 0
-        on_gradients = self._loop.scalers.update_will_follow and (in_backward or call.site.phase == Phase.OPTIMIZER)
-        return Setting(self._gate.expected_depth > 0, in_backward, is_scaling or on_gradients)
+        is_on_gradients = in_backward or call.site.phase == Phase.OPTIMIZER or _may_share_gradients(call)
+        is_scaled = is_scaling or (self._loop.scalers.update_will_follow and is_on_gradients)
+        return Setting(self._gate.expected_depth > 0, in_backward, is_scaled)
 
     def _subject_at(self, passage: Passage, place: int) -> Subject:
         return self.subject(passage.inputs[place], passage.sources[place], passage)
@@ -162,6 +165,8 @@ class Trails:
 
     def _follow(self, passage: Passage) -> None:
         operator = passage.operator
+        if operator.is_collective:
+            self._ancestry.note_arrival(passage)
         if passage.is_clear():
             return
         read = [place for place, access in enumerate(passage.form.access) if access & _READ or operator.is_view]
@@ -214,6 +219,13 @@ class Trails:
         name = "item" if passage.operator.facts.gives == "number" else passage.operator.family
         name = passage.form.arguments.get("api_name") or name
         self._meetings.meet(how, subject, name, passage.site.stack_id, passage.index)
+
+
+def _may_share_gradients(call: Call) -> bool:
+    """As a program does by hand after its backward pass. A pipeline's messages may be activations."""
+    operator = call.operator
+    is_message = operator.facts.role in ("receive", "batch", "broadcast")
+    return operator.is_collective and not is_message and call.site.outermost_call_depth is None
 
 
 def _in_bytes(passage: Passage, trails: dict[int, object]) -> list[Strand]:
