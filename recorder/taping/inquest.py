@@ -59,7 +59,7 @@ class Inquest:
 
     def examine(self, survey: Survey, usual_norm: float | None = None) -> Harm | None:
         """Returns the harm to training. `usual_norm` is given for a spike."""
-        clues, is_skip = survey.clues(), survey.update is None and survey.scaling is not None
+        clues = survey.clues()
         is_suspect = not survey.are_gradients_finite
         if survey.harm is None and not is_suspect and not clues:
             self._is_ruined = False
@@ -77,7 +77,7 @@ class Inquest:
         elif self._wants_baseline is _trainer_of(survey) and survey.norms:
             self._wants_baseline = None
             self._record(survey)
-        elif is_skip:
+        elif survey.is_skipped:
             self._first_skip = self._first_skip or survey
         if clues and not survey.was_replayed:
             self._note_repeats(survey)
@@ -145,7 +145,7 @@ class Inquest:
         if went_otherwise and self._is_lost(survey) and explanations.has_compiled_code():
             again = self._replays.record(survey, is_on_all_ranks=False, stays_compiled=True)
             replay = again if again.is_faithful else replay
-        self._has_recorded_skip |= replay.is_faithful and survey.update is None and survey.scaling is not None
+        self._has_recorded_skip |= replay.is_faithful and survey.is_skipped
         survey.was_replayed = replay.is_faithful
         if replay.is_faithful:
             self._session.gate.safely(self._pasts.learn, survey)
@@ -238,8 +238,11 @@ class Inquest:
         if probe.why is Why.RESULT:
             return
         reason = f"it was not replayed: {replay.refusal}" if replay.refusal else "a replay of the step did not show it"
-        message = f"in step {survey.step} {_describe(probe)} held {kind_of(probe.number)}, and {reason}"
         is_serious = math.isnan(probe.number) and probe.why is not Why.SURVIVOR
+        may_be_scaled = survey.is_skipped and probe.position > survey.tape.end_of_backward()
+        if may_be_scaled and replay.is_faithful and not self._meeting.is_alone:
+            reason, is_serious = f"{reason}, so it seems to be another rank's overflow, which the scaler skipped", False
+        message = f"in step {survey.step} {_describe(probe)} held {kind_of(probe.number)}, and {reason}"
         (self._caveats.gap if is_serious else self._caveats.unseen)(f"{message}; {_how_to_record(survey.step)}")
 
     def _note_repeats(self, survey: Survey) -> None:

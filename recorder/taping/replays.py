@@ -186,17 +186,18 @@ class Replays(Listener):
     def _compare(self, survey: Survey, numbers: dict[Probe, float], norms: list[float]) -> bool:
         """Among ranks, a gradient or a reduced number may have gone bad on another."""
         replay, is_alone = self._replay, self._session.sink.rank.world_size == 1
-        is_faithful = True
+        is_faithful, shared_after = True, math.inf if is_alone else survey.tape.end_of_backward()
         for probe in survey.tape.probes:
             again = numbers.get(probe, 0.0)
+            is_compared = probe.why in _COMPARED and not (probe.why is Why.RESULT and probe.position > shared_after)
             is_faithful = is_faithful and (probe in numbers or probe.why is not Why.LOSS)
             if math.isfinite(probe.number) and math.isfinite(again):
                 is_close = math.isclose(probe.number, again, rel_tol=_ROUNDING, abs_tol=1e-4)
-                if not is_close and probe.why in _COMPARED:
+                if not is_close and is_compared:
                     replay.drifted = replay.drifted or (probe, again)
             elif math.isfinite(again):
                 replay.missed.append(probe)
-                is_faithful = is_faithful and probe.why not in _COMPARED
+                is_faithful = is_faithful and not is_compared
             elif math.isfinite(probe.number):
                 is_faithful = False
         is_partial = survey.is_on_copies and survey.are_gradients_finite  # they may be those of one group

@@ -67,6 +67,11 @@ class Survey:
     def looks_healthy(self) -> bool:
         return self.harm is None and self.error is None and self.are_gradients_finite
 
+    @property
+    def is_skipped(self) -> bool:
+        """By a scaler."""
+        return self.update is None and self.scaling is not None
+
     def non_finite(self) -> list[Probe]:
         return [probe for probe in self.tape.probes if not math.isfinite(probe.number)]
 

@@ -123,6 +123,10 @@ class Tape:
     def talks_to_ranks(self) -> bool:
         return any(model.talks_to_ranks for model in self.models.values())
 
+    def end_of_backward(self) -> float:
+        """The position after which a probe may be of the gradients."""
+        return max((place for place, entry in enumerate(self.entries) if entry.runs_backward), default=float("inf"))
+
     def slot_of(self, tensor: torch.Tensor) -> Slot | None:
         slot = self.slots.get(id(tensor))
         if slot is None or slot.tensor() is not tensor:

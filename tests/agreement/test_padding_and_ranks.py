@@ -14,6 +14,7 @@ from analyzer.findings.first_bad.masks import MAX_ELEMENTS
 from tests.support.ranks import RANKS, needs_ranks, on_ranks
 from tests.support.scripts import own_settings
 from tests.support.traces import analyse
+from tests.support.ways import in_every_way, run
 
 OVERFLOW_STEP, FAULT_STEP, ODD_RANK = 1, 3, 1
 SMALL, TOO_LARGE_TO_MAP = 4, MAX_ELEMENTS + 1
@@ -156,6 +157,38 @@ def test_a_nan_from_infs_that_cancel_is_told_from_padding(is_cut, size, tmp_path
     answer = analyse(tmp_path / "run.h5")
     assert not any(are_finite)
     assert (answer.verdict, causes(answer)) == (("clean", {"overflow"}) if is_cut else ("bad", {"uninitialised"}))
+
+
+@needs_ranks
+@in_every_way
+@pytest.mark.parametrize("has_fault", [False, True])
+def test_ddp_may_log_the_norm_of_one_ranks_skipped_overflow(has_fault, way, tmp_path, capfd):
+    def program(rank):
+        model, scaler = nn.parallel.DistributedDataParallel(nn.Linear(2, 1)), torch.amp.GradScaler("cpu")
+        optimizer, norms = torch.optim.SGD(model.parameters(), 0.1), []
+
+        def step(number):
+            optimizer.zero_grad()
+            amounts = torch.full((2,), -1.0 if has_fault and (rank, number) == (ODD_RANK, FAULT_STEP) else 1.0)
+            features = amounts.log()  # culprit
+            loss = model(features).sum() * (1e36 if (rank, number) == (ODD_RANK, OVERFLOW_STEP) else 1.0)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+            scaler.step(optimizer)
+            scaler.update()
+            return loss
+
+        run(way, step, [model, optimizer, scaler], range(FAULT_STEP + 1), "run.h5")
+        return math.isnan(norms[OVERFLOW_STEP])
+
+    saw_nan, warnings = on_ranks(tmp_path, program)
+
+    answer = analyse(tmp_path / "run.h5")
+    assert all(saw_nan) and not any(warnings)
+    assert (answer.verdict, answer.gaps) == ("bad" if has_fault else "clean", ())
+    assert not has_fault or (answer.culprit.op.step, answer.culprit.op.rank) == (FAULT_STEP, ODD_RANK)
+    assert f"step {OVERFLOW_STEP} went bad" not in capfd.readouterr().err
 
 
 @needs_ranks
