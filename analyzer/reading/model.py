@@ -41,14 +41,18 @@ def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
     return None
 
 
+def only_passes_on(frame: Frame) -> bool:
+    """Whether it is torch's Python side of an operator, such as `**`, that its caller's line shows."""
+    return frame.file.replace("\\", "/").endswith("/torch/_tensor.py")
+
+
 def library_frame(stack: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame of a library that `own_frame` called; failing that, the innermost of torch."""
     location = own_frame(stack)
     inner = stack[len(stack) - stack[::-1].index(location) :] if location else ()
     frames = (frame for origin in ("library", "torch") for frame in reversed(inner) if frame.origin == origin)
     frame = next(frames, None)
-    # What is in this file only passes on an operator, such as `**`, that the user's own line shows.
-    return None if frame and frame.file.replace("\\", "/").endswith("/torch/_tensor.py") else frame
+    return None if frame and only_passes_on(frame) else frame
 
 
 @dataclass(frozen=True)

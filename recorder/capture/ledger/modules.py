@@ -114,16 +114,20 @@ class Modules:
 
 def _label(root: Module, variables: list[tuple[str, Module]]) -> str:
     """The user's variable, unless a part has that name too, as `model.model` does; otherwise the user's class."""
-    unnamed = [part for path, part in named_parts(root) if not path]  # the root, and the model inside its wrappers
-    names = (name for name, item in variables if item is root and name != "self" and name not in unnamed[-1]._modules)
-    return next(names, type(unnamed[-1]).__name__)
+    model = _inside_wrappers(root)
+    names = (name for name, item in variables if item is root and name != "self" and name not in model._modules)
+    return next(names, type(model).__name__)
+
+
+def _inside_wrappers(root: Module) -> Module:
+    return [part for path, part in named_parts(root) if not path][-1]
 
 
 def _are_twins(root: Module, other: Module) -> bool:
     """As a policy and its reference are, or a model and its moving average."""
     if other is root or not (_has_contents(root) and is_built(other)):
         return False
-    kinds = [[type(part) for path, part in named_parts(each) if not path][-1] for each in (root, other)]
+    kinds = [type(_inside_wrappers(each)) for each in (root, other)]
     if kinds[0] is not kinds[1] or any(part is other for part in _parts(root)):
         return False
     is_torchs = kinds[0].__module__.startswith("torch.nn.")  # two `Sequential`s need have nothing in common

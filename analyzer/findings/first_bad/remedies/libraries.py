@@ -5,7 +5,7 @@ import re
 from analyzer.dataflow.writers import Write, Writers
 from analyzer.findings.first_bad import lineage
 from analyzer.findings.first_bad.masks import read_places
-from analyzer.reading.model import Frame, Op
+from analyzer.reading.model import Frame, Op, only_passes_on
 from recorder.rules.facts import Cause
 
 _PLUMBING = re.compile(r"(^|\.)_\w*$|wrap|decorat|^inner$|<")
@@ -40,10 +40,10 @@ def remedy_inside(writers: Writers, op: Op, cause: Cause) -> str | None:
 
 
 def _library_frames(op: Op) -> list[Frame]:
-    """Those below the user's last line, outermost first. torch's `_tensor.py` only passes on an operator."""
+    """Those below the user's last line, outermost first."""
     last = max((place for place, frame in enumerate(op.stack) if frame.origin == "user"), default=-1)
     frames = op.stack[last + 1 :]
-    return [each for each in frames if each.origin in ("library", "torch") and not each.file.endswith("_tensor.py")]
+    return [each for each in frames if each.origin in ("library", "torch") and not only_passes_on(each)]
 
 
 def _is_composed(writers: Writers, op: Op, frames: list[Frame]) -> bool:
