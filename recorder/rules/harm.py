@@ -122,7 +122,7 @@ def is_doubtful(origins: Set[Origin], beside: Set[Origin]) -> bool:
 
     Padding from `empty` is cut off again, which is not seen by following whole tensors.
     """
-    return origins == {Origin.UNWRITTEN} and bool(beside - origins)
+    return origins == {Origin.UNWRITTEN} and bool(beside)
 
 
 def is_noticed(meeting: Meeting, standing: Standing) -> bool:

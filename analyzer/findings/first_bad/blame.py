@@ -66,7 +66,7 @@ class Blame:
         blamed = {culprit for end in ends for culprit in self._behind(end)}
         first = min((each.order for each in blamed if each.origin is not Origin.UNWRITTEN), default=None)
         later = {each for each in blamed if each.origin is Origin.UNWRITTEN and first and first < each.order}
-        return blamed - later | _surely_reaching(later, ends)
+        return (blamed - later) | _surely_reaching(later, ends)
 
     def _of_meeting(self, blamed: set[Carrier], suspect: Suspect, ends: list[Carrier]) -> set[Carrier]:
         """Leaves out what only lies beside that which made a meeting harm."""

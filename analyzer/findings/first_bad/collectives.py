@@ -43,7 +43,7 @@ def sent_for(op: Op, output: int, wanted: Mask, sender: Op, ranks: list[int]) ->
     places, shares, made = read_places(sender), op.operator.facts.shares, op.outputs[output]
     if not places:
         return {}
-    if shares is None or wanted is None:
+    if shares is None or wanted is None or op.rank not in ranks:
         return None
     own, other, counts = ranks.index(op.rank), ranks.index(sender.rank), (len(places), len(op.outputs))
     if shares == "gathered" and counts == (1, len(ranks)):
