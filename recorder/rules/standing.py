@@ -18,6 +18,9 @@ class Origin(str, Enum):
     FAULT = "fault"
 
 
+DATA = frozenset({Origin.LITERAL, Origin.LOADED, Origin.INPUT})  # given to the run, and not made by its arithmetic
+
+
 class Standing(NamedTuple):
     origin: Origin
     is_nan: bool
@@ -79,8 +82,7 @@ def passed(standing: Standing, act: Act, numel: int) -> Standing:
     is_summed = origin is Origin.EXACT and act.is_models and (act.facts.sums or act.facts.is_loss)
     origin = Origin.FAULT if spreads or is_summed else origin
     # A missing label that is subtracted from a prediction is still only a missing label.
-    is_data = origin in (Origin.LITERAL, Origin.LOADED, Origin.INPUT)
-    enters_model = act.is_models and not act.only_moves and (mixes or act.applies_weights or not is_data)
+    enters_model = act.is_models and not act.only_moves and (mixes or act.applies_weights or origin not in DATA)
     is_term = act.on_trained_line and (act.numel == 1 or origin is Origin.STATISTIC)
     enters_loss = act.is_models and (is_term or act.facts.is_loss)
     return Standing(origin, standing.is_nan, standing.in_model or enters_model, standing.in_loss or enters_loss)

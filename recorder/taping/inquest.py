@@ -239,8 +239,8 @@ class Inquest:
             return
         reason = f"it was not replayed: {replay.refusal}" if replay.refusal else "a replay of the step did not show it"
         is_serious = math.isnan(probe.number) and probe.why is not Why.SURVIVOR
-        may_be_scaled = survey.is_skipped and probe.position > survey.tape.end_of_backward()
-        if may_be_scaled and replay.is_faithful and not self._meeting.is_alone:
+        is_from_others = replay.is_faithful and not self._meeting.is_alone
+        if is_from_others and survey.is_skipped and probe.position > survey.tape.end_of_backward():
             reason, is_serious = f"{reason}, so it seems to be another rank's overflow, which the scaler skipped", False
         message = f"in step {survey.step} {_describe(probe)} held {kind_of(probe.number)}, and {reason}"
         (self._caveats.gap if is_serious else self._caveats.unseen)(f"{message}; {_how_to_record(survey.step)}")

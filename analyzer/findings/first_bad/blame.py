@@ -20,8 +20,6 @@ from recorder.tracefile.schema import Role
 
 _NOBODY: frozenset[Carrier] = frozenset()
 _MAX_BLAMED = 64  # for one carrier: the earliest ones
-_DATA = (standing.Origin.LITERAL, standing.Origin.LOADED, standing.Origin.INPUT)
-_UNCOMPUTED = (Origin.LITERAL, Origin.OUTSIDE)  # as a placeholder or a missing label is
 
 
 class Blame:
@@ -38,8 +36,8 @@ class Blame:
             role, is_trained = suspect.role, suspect.is_trained
             return {culprit for culprit, past in pasts.items() if not may_hold(role, past, is_trained=is_trained)}
         if suspect.role is None:
-            is_single = suspect.harm.value is None or suspect.harm.value.layout.numel <= 1
-            if blamed or suspect.harm.role == "output" or not is_single:
+            harm = suspect.harm
+            if blamed or harm.role == "output" or (harm.value and harm.value.layout.numel > 1):
                 return self._of_meeting(blamed, suspect, ends)
         if blamed or not ends:
             return blamed
@@ -75,10 +73,9 @@ class Blame:
             unwritten = {each for each in blamed if each.origin is Origin.UNWRITTEN}
             is_alone = all(each.origin in (None, Origin.UNWRITTEN) for each in _towards_harm(ends))
             return unwritten if is_alone else _surely_reaching(unwritten, ends)
-        if not origins.isdisjoint(_DATA) or all(each.origin in _UNCOMPUTED for each in blamed):
-            found = blamed
-        else:
-            found = {each for each in blamed if each.origin not in _UNCOMPUTED}
+        # A placeholder or a missing label is to blame only if it made the harm, or nothing else did.
+        computed = {each for each in blamed if each.origin not in (Origin.LITERAL, Origin.OUTSIDE)}
+        found = computed if computed and origins.isdisjoint(standing.DATA) else blamed
         # The recorder does not know where another rank's inf was born, nor what was cut off.
         is_own_fault = standing.Origin.FAULT in origins and standing.Origin.SCALED not in beside
         if is_own_fault or suspect.harm.role == "exception":

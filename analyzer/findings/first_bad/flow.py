@@ -1,7 +1,7 @@
 """Walks back from a bad value to where it began, and keeps the graph of what it passed."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import reduce
@@ -244,31 +244,30 @@ class Flow:
         counterparts, wanted = self._collectives.counterparts(op), carrier.mask
         if wanted is None and carrier.value.layout.numel == 1:
             wanted = np.ones(carrier.value.shape, bool)
-        senders = [each for each in counterparts.values() if each]
-        routes = [sent_for(op, output, wanted, each, list(counterparts)) for each in senders]
+        ranks, senders = list(counterparts), [each for each in counterparts.values() if each]
         missing = tuple(rank for rank, each in counterparts.items() if each is None)
         kinds = [carrier.kind, INF if carrier.kind == NAN else 0, LARGE]
-        is_routed = None not in routes
-        if is_routed and self._follow_senders(carrier, kinds, senders, routes):
+        routes = [(each, route) for each in senders if (route := sent_for(op, output, wanted, each, ranks)) is not None]
+        is_routed = len(routes) == len(senders)
+        if is_routed and self._follow_senders(carrier, kinds, routes):
             return
         if carrier.kind == NAN and _infs_may_cancel(senders):
             kinds[0] |= INF
         # The result itself is not measured, so the wanted elements may include good ones.
-        if not (is_routed and missing) and self._follow_senders(carrier, kinds, senders, [None] * len(senders)):
+        routes = [(each, dict.fromkeys(read_places(each))) for each in senders]
+        if not (is_routed and missing) and self._follow_senders(carrier, kinds, routes):
             carrier.is_vague = True
         else:
             carrier.origin, carrier.missing_ranks = Origin.LOST if missing else Origin.COMPUTED, missing
 
-    def _follow_senders(
-        self, carrier: Carrier, kinds: list[int], senders: list[Op], routes: Sequence[dict[int, Mask] | None]
-    ) -> bool:
+    def _follow_senders(self, carrier: Carrier, kinds: list[int], routes: list[tuple[Op, dict[int, Mask]]]) -> bool:
         """Follows the first of the `kinds` that any of them has sent."""
+        sent = [(sender, sender.inputs[place], mask) for sender, route in routes for place, mask in route.items()]
         for able in kinds:
             found: list[Carrier] = []
-            for sender, route in zip(senders, routes, strict=True):
-                for place, elements in (dict.fromkeys(read_places(sender)) if route is None else route).items():
-                    for kind in each_kind(kinds_of(sender.inputs[place], self.above) & able):
-                        found += self._behind(sender.rank, sender.inputs[place], kind, elements, sender)
+            for sender, value, mask in sent:
+                for kind in each_kind(kinds_of(value, self.above) & able):
+                    found += self._behind(sender.rank, value, kind, mask, sender)
             if found:
                 carrier.upstream.update(dict.fromkeys(found))
                 return True

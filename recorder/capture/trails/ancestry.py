@@ -28,8 +28,11 @@ class Ancestry:
 
     def note_arrival(self, passage: Passage) -> None:
         """For a collective. An overflow on one rank reaches all, and their scalers all skip the update."""
-        for storage in filter(None, passage.targets):
-            (self._scaled_arrivals.add if passage.setting.is_scaled else self._scaled_arrivals.discard)(storage)
+        storages = filter(None, passage.targets)
+        if passage.setting.is_scaled:
+            self._scaled_arrivals.update(storages)
+        else:
+            self._scaled_arrivals.difference_update(storages)
 
     def of_stranger(self, value: Value, reader: Passage | None, *, is_nan: bool) -> Strand:
         """For an inf or a nan that no op of this rank was seen to make."""
