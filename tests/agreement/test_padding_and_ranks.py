@@ -79,7 +79,7 @@ EXCHANGES = [
 
 
 def train_on_ranks(folder, exchange, size=SMALL, has_fault=False):
-    """One rank's scaled gradient overflows to inf and nan. Each rank tests what it receives, as a framework does."""
+    """One rank's scaled gradient overflows, and becomes nan. Each rank tests what it receives, as a framework does."""
 
     def program(rank):
         weight, scaler, overflows = nn.Parameter(torch.ones(size)), torch.amp.GradScaler("cpu"), []
@@ -203,6 +203,39 @@ def test_a_gathered_nan_is_followed_to_the_rank_whose_part_was_used(tmp_path):
     on_ranks(tmp_path, program)
 
     assert analyse(tmp_path / "run.h5").culprit.op.rank == RANKS - 1
+
+
+def broadcast(sent):
+    dist.broadcast(received := sent if dist.get_rank() == ODD_RANK else torch.zeros_like(sent), ODD_RANK)
+    return received
+
+
+def message(sent):
+    received = torch.zeros_like(sent)
+    if dist.get_rank() == ODD_RANK:
+        dist.send(sent, 0)
+    elif dist.get_rank() == 0:
+        dist.recv(received, ODD_RANK)
+    return received
+
+
+@needs_ranks
+@pytest.mark.parametrize("deliver", [broadcast, message])
+def test_of_two_nans_that_were_sent_the_one_that_was_used_is_blamed(deliver, tmp_path):
+    def program(rank):
+        model = nn.Linear(2, 2)
+        with recorder.Recorder("run.h5"):
+            unused = torch.full((2,), -1.0).sqrt()
+            used = torch.full((2,), -1.0).log()  # culprit
+            received = deliver(torch.cat([unused, used]))
+            if rank == 0:
+                model(received[2:]).sum().backward()
+
+    on_ranks(tmp_path, program)
+
+    answer = analyse(tmp_path / "run.h5")
+    assert (answer.culprit.op.rank, answer.others) == (ODD_RANK, ())
+    assert "# culprit" in answer.culprit.op.location.code
 
 
 @pytest.mark.parametrize(("kept", "cause"), [(3, None), (4, "uninitialised")])
